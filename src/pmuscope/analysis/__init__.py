@@ -1,0 +1,1 @@
+"""Estimates, error bars, sums and timelines, as pure functions of slices."""

@@ -1,0 +1,71 @@
+"""The entry point: picks a command, loads only its module, and turns errors into messages."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from pmuscope import __version__
+from pmuscope.errors import PmuscopeError
+
+# Each names a module here with add_arguments(parser) and run(args) -> exit status.
+COMMANDS = {
+    "doctor": "say what this machine allows, why not, and the smallest fix",
+    "list": "list PMUs, events and metrics",
+    "plan": "show how events would be counted, without counting",
+    "stat": "count events and print totals",
+    "record": "record every slice to a file",
+    "report": "print totals or a timeline from a file",
+}
+_KILLED_BY_SIGINT = 130
+_KILLED_BY_SIGPIPE = 141
+
+
+def build_parser(loaded: list[str]) -> argparse.ArgumentParser:
+    """The parser, with the options of the commands in `loaded` only."""
+    parser = argparse.ArgumentParser(
+        prog="pmuscope",
+        description="Watch hundreds of performance counters, every millisecond, with error bars.",
+        epilog="Start with: pmuscope stat -- COMMAND",
+    )
+    parser.add_argument("--version", action="version", version=f"pmuscope {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in loaded:
+            module = importlib.import_module(f"pmuscope.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+def _import_numpy_without_threads() -> None:
+    """OpenBLAS starts a spinning thread per CPU, which would disturb the very machine being measured."""
+    name = "OPENBLAS_NUM_THREADS"
+    if name not in os.environ:
+        os.environ[name] = "1"
+        importlib.import_module("numpy")
+        del os.environ[name]  # the measured command must not inherit it
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if argv[0] in COMMANDS:
+            _import_numpy_without_threads()
+        args = build_parser(argv[:1]).parse_args(argv)
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return _KILLED_BY_SIGPIPE
+    except KeyboardInterrupt:
+        return _KILLED_BY_SIGINT
+    except PmuscopeError as error:
+        print(f"pmuscope: {error}", file=sys.stderr)
+        return error.exit_status
+    except OSError as error:
+        subject = f"{error.filename}: " if error.filename else ""
+        print(f"pmuscope: {subject}{error.strerror or error}.", file=sys.stderr)
+        return PmuscopeError.exit_status

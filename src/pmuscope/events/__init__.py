@@ -1,0 +1,1 @@
+"""Names to encodings: PMUs, event syntax, catalogs and metric formulas."""

@@ -1,0 +1,57 @@
+"""An event once its name is resolved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pmuscope.events.pmus import Pmu
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How one PMU counts an event."""
+
+    pmu: Pmu
+    type: int
+    config: int
+    config1: int = 0
+    config2: int = 0
+    config3: int = 0
+    bp_type: int = 0
+    flags: frozenset[str] = frozenset()  # the attr bits that modifiers set, such as "exclude_kernel"
+    counters: frozenset[int] | None = None  # the general counters that can hold it, if a catalog says
+    fixed: bool = False  # a dedicated counter may hold it
+
+    def attr_fields(self) -> dict[str, int]:
+        names = ("type", "config", "config1", "config2", "config3", "bp_type")
+        return {name: getattr(self, name) for name in names} | dict.fromkeys(sorted(self.flags), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """One row of the results. Naming an event twice makes two of these, and it is counted twice."""
+
+    name: str
+    encodings: tuple[Encoding, ...]  # one per unit of its family, or per type of core
+    unit: str = ""
+    scale: float = 1.0
+    level: bool = False
+    group: int | None = None  # events with the same number were written in one {group}
+    weak: bool = False  # its group may be split if it does not fit
+    hidden: bool = False  # counted only because a metric needs it
+    note: str = ""
+    why_missing: str = ""  # set when there are no encodings
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A name for a list of terms, from sysfs or from a catalog."""
+
+    name: str
+    terms: str  # "event=0x3c,umask=0x1"
+    unit: str = ""
+    scale: float = 1.0
+    level: bool = False
+    counters: frozenset[int] | None = None
+    fixed: bool = False
+    description: str = ""

@@ -1,0 +1,1 @@
+"""Counter budgets, sets and schedules. Nothing here opens an event."""

@@ -1,0 +1,1 @@
+"""The slice schema and its file."""
