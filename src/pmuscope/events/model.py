@@ -21,6 +21,7 @@ class Encoding:
     flags: frozenset[str] = frozenset()  # the attr bits that modifiers set, such as "exclude_kernel"
     counters: frozenset[int] | None = None  # the general counters that can hold it, if a catalog says
     fixed: bool = False  # a dedicated counter may hold it
+    leads: bool = False  # it works only as the leader of its group
 
     def attr_fields(self) -> dict[str, int]:
         names = ("type", "config", "config1", "config2", "config3", "bp_type")
@@ -41,17 +42,3 @@ class Event:
     hidden: bool = False  # counted only because a metric needs it
     note: str = ""
     why_missing: str = ""  # set when there are no encodings
-
-
-@dataclass(frozen=True)
-class Alias:
-    """A name for a list of terms, from sysfs or from a catalog."""
-
-    name: str
-    terms: str  # "event=0x3c,umask=0x1"
-    unit: str = ""
-    scale: float = 1.0
-    level: bool = False
-    counters: frozenset[int] | None = None
-    fixed: bool = False
-    description: str = ""
