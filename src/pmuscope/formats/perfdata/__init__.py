@@ -1,0 +1,1 @@
+"""perf.data, as perf and simpleperf write it. docs/perf-data.md says which module does what."""
