@@ -23,6 +23,7 @@ HEADER_RECORDS = (
     perf.RECORD_ID_INDEX,
     perf.RECORD_EVENT_UPDATE,
     perf.RECORD_FEATURE,
+    perf.RECORD_SIMPLEPERF_EVENT_ID,
 )
 TEXT_FEATURES = {
     Feature.HOSTNAME: "hostname",
@@ -71,9 +72,13 @@ class Header:
     def add_event(self, attr: PerfEventAttr, ids: list[int]) -> None:
         if len(self.events) == MOST_EVENTS:
             raise FormatError(f"it has more events than the limit of {MOST_EVENTS:,}")
-        self._event_by_id |= dict.fromkeys(ids, len(self.events))
+        self.events.append(FileEvent(attr))
+        self._add_ids(len(self.events) - 1, ids)
+
+    def _add_ids(self, index: int, ids: list[int]) -> None:
+        self.events[index].ids += ids
+        self._event_by_id |= dict.fromkeys(ids, index)
         self._id_table = None
-        self.events.append(FileEvent(attr, ids))
 
     def events_of(self, ids: NDArray[np.uint64]) -> NDArray[np.int64]:
         """The index of the event that each id belongs to, or -1. As in perf, id 0 means the first."""
@@ -97,6 +102,10 @@ class Header:
                 self.places[id] = (cpu if cpu < MOST_CPUS else -1, tid if tid < 1 << 31 else -1)
         elif kind == perf.RECORD_EVENT_UPDATE:
             self._read_update(body)
+        elif kind == perf.RECORD_SIMPLEPERF_EVENT_ID:  # for CPUs that came online during the run
+            for index, id in body.words(2 * body.u64()).reshape(-1, 2).tolist():
+                if index < len(self.events):
+                    self._add_ids(index, [id])
         else:
             self.read_feature(body.u64(), body)
 
@@ -166,7 +175,10 @@ class Header:
         if kind == _UPDATE_UNIT:
             event.unit = body.text(body.left)
         elif kind == _UPDATE_SCALE:
-            event.scale = body.unpack("d")[0]
+            (scale,) = body.unpack("d")
+            if not 0 < scale < 1e30:
+                raise FormatError(f"an event's scale is {scale}")
+            event.scale = scale
         elif kind == _UPDATE_NAME:
             event.name = body.text(body.left)
         elif kind == _UPDATE_CPUS:

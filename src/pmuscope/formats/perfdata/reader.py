@@ -27,6 +27,7 @@ _EVENT_TYPE_BYTES = 72
 _HEADER_BEFORE_FEATURES_BYTES = 72
 # zstd expands its input at most 32,768 times, so this bounds the memory that a crafted file can claim.
 _ZSTD_STEP_BYTES = 1024
+_PERF_SAYS = b"[ perf record:"  # ends a file made with `perf record -o - >FILE 2>&1`
 _DECODED_FEATURES = frozenset(Feature) - {Feature.AUXTRACE}
 
 
@@ -127,7 +128,7 @@ class PerfData:
                 return
             if not found.end:
                 break
-        if at != self._data_end:
+        if at != self._data_end and not (self.pipe and self.read(at, len(_PERF_SAYS)) == _PERF_SAYS):
             self.note_problem("The file is cut off in the middle of a record.")
 
     def _read_header(self, fields: Cursor) -> None:
@@ -196,7 +197,7 @@ class PerfData:
             try:
                 self.header.read_record(kind, misc, body)
             except FormatError:
-                self.note_problem(f"A record of type {perf.RECORD_NAMES[kind]} is damaged.")
+                self.note_problem(f"A record of type {perf.RECORD_NAMES.get(kind, kind)} is damaged.")
 
 
 def _feature_bits(bitmap: bytes, order: str) -> list[int]:
