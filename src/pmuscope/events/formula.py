@@ -26,7 +26,7 @@ _CONDITIONAL, _UNARY, _ATOM = 0, 7, 8
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "<": 4, ">": 4, "+": 5, "-": 5, "*": 6, "/": 6, "%": 6}
 _FUNCTIONS_OF_TWO = ("min", "max", "d_ratio")
 _FUNCTIONS_OF_NAME = ("source_count", "has_event", "strcmp_cpuid_str")
-_KEYWORDS = ("if", "else", "NaN", *_FUNCTIONS_OF_TWO, *_FUNCTIONS_OF_NAME)
+_KEYWORDS = ("if", "else", "NaN", "floor", *_FUNCTIONS_OF_TWO, *_FUNCTIONS_OF_NAME)
 
 
 def _unless_missing(result: Any, a: Any, b: Any) -> Any:
@@ -48,6 +48,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "d_ratio": lambda a, b: _unless_missing(np.where(b == 0, 0.0, np.divide(a, b)), a, b),
     "negate": np.negative,
+    "floor": np.floor,  # beyond perf: Intel's GPU metrics divide whole numbers
     "if": lambda yes, test, no: np.where(np.isnan(test), np.nan, np.where(test != 0, yes, no)),
 }
 
@@ -157,6 +158,8 @@ def _combine(operator: str, parts: list[Expression]) -> Expression:
         text = f"{yes.within(_CONDITIONAL + 1)} if {test.within(_CONDITIONAL + 1)} else {no.text}"
     elif operator == "negate":
         precedence, text = _UNARY, f"-{parts[0].within(_UNARY)}"
+    elif operator == "floor":
+        text = f"floor({parts[0].text})"
     elif operator in _FUNCTIONS_OF_TWO:
         text = f"{operator}({parts[0].text}, {parts[1].text})"
     elif constants and (operator, bool(constants[0])) in (("&", False), ("|", True)):
@@ -230,7 +233,7 @@ class _Parser:
             inner = self._conditional(depth + 1)
             self._expect(")")
             return inner
-        if token in _FUNCTIONS_OF_TWO or token in _FUNCTIONS_OF_NAME:
+        if token in ("floor", *_FUNCTIONS_OF_TWO, *_FUNCTIONS_OF_NAME):
             return self._call(self._tokens.pop(), depth + 1)
         if token == "NaN" or re.fullmatch(_NUMBER, token):
             return self._add(float(self._tokens.pop()))
@@ -243,6 +246,8 @@ class _Parser:
         step: _Step
         if function in _FUNCTIONS_OF_NAME:
             step = Leaf(function, self._name("a name"))
+        elif function == "floor":
+            step = _Operation(function, (self._conditional(depth),))
         else:
             first = self._conditional(depth)
             self._expect(",")
