@@ -1,0 +1,1 @@
+"""Hardware trace: capturing AUX data with an account of its losses, splitting it into blocks, decoding it."""
