@@ -16,6 +16,7 @@ COMMANDS = {
     "stat": "count events and print totals",
     "record": "record every slice to a file",
     "report": "print totals or a timeline from a file",
+    "catalog": "add vendors' event and metric names from Linux's sources",
 }
 _KILLED_BY_SIGINT = 130
 _KILLED_BY_SIGPIPE = 141

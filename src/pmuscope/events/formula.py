@@ -6,9 +6,10 @@ Beyond perf, a backslash may escape any character of a name, and NaN, which mean
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,6 +95,13 @@ class Expression:
             return cls(leaf.name)
         text = quote_name(leaf.name)
         return cls(text if leaf.kind == "name" else f"{leaf.kind}({text})", (leaf.name,))
+
+    @staticmethod
+    def total(parts: Sequence[Expression]) -> Expression:
+        return functools.reduce(lambda left, right: _combine("+", [left, right]), parts)
+
+    def times(self, factor: float) -> Expression:
+        return self if factor == 1 else _combine("*", [self, Expression.constant(factor)])
 
     def within(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"

@@ -59,6 +59,10 @@ class Pmu:
     def read(self, *parts: str) -> str | None:
         return self.sysfs.read(PMU_DIRECTORY, self.name, *parts)
 
+    def cpu_list(self, file: str) -> tuple[int, ...] | None:
+        """A list of CPUs as it is now: drivers move their units when CPUs come and go."""
+        return self.sysfs.cpus(PMU_DIRECTORY, self.name, file)
+
     def path(self, *parts: str) -> str:
         return self.sysfs.path(PMU_DIRECTORY, self.name, *parts)
 
@@ -81,11 +85,7 @@ class Pmu:
 
     @cached_property
     def family(self) -> str:
-        """The name without the numbers that tell units apart: uncore_imc, hisi_sccl_l3c."""
-        if match := _NAMED_BY_HEX_ADDRESS.fullmatch(self.name):
-            return match[1]
-        family = _UNIT_SUFFIX.sub("", self.name)
-        return re.sub(r"\d+(?=_|$)", "", family) if family.startswith("hisi_") else family
+        return family_of(self.name)
 
     @cached_property
     def identifier(self) -> str | None:
@@ -177,6 +177,14 @@ class Pmus:
         if pattern == "cpu":
             return self.cores
         return [pmu for pmu in self if pmu.read("alias") == pattern]
+
+
+def family_of(name: str) -> str:
+    """A PMU's name without the numbers that tell units apart: uncore_imc, hisi_sccl_l3c."""
+    if match := _NAMED_BY_HEX_ADDRESS.fullmatch(name):
+        return match[1]
+    family = _UNIT_SUFFIX.sub("", name)
+    return re.sub(r"\d+(?=_|$)", "", family) if family.startswith("hisi_") else family
 
 
 def by_family(pmus: Iterable[Pmu]) -> dict[str, list[Pmu]]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from pmuscope.errors import AccessError, EventError, suggestion
 from pmuscope.events import generic
+from pmuscope.events.catalog import CORE, Catalog
+from pmuscope.events.catalog_cpuid import read_cpu_id
 from pmuscope.events.model import Encoding, Event
 from pmuscope.events.pmus import Alias, Pmu, Pmus, by_family
 from pmuscope.events.syntax import (
@@ -24,10 +27,22 @@ from pmuscope.linux import abi
 from pmuscope.linux.sysfs import Sysfs
 from pmuscope.linux.tracefs import Tracefs
 
+Terms = list[tuple[str, str | None]]
+
 NO_CORE_PMU = "this machine has no core PMU"
 _SAMPLING_TERMS = ("period", "freq", "metric-id", "percore")
 _BREAKPOINT = re.compile(r"mem:([^/:]*)(?:/(\d+))?(?::([rwx]+))?(?:/([^/]*)/)?:?(\w*)")
 _ACCESS = {"r": abi.HW_BREAKPOINT_R, "w": abi.HW_BREAKPOINT_W, "x": abi.HW_BREAKPOINT_X}
+
+
+class _UnknownName(EventError):
+    """Its message is made on demand: metrics try many names, and finding what was meant is slow."""
+
+    def __init__(self, explain: Callable[[], str]) -> None:
+        self._explain = explain
+
+    def __str__(self) -> str:
+        return self._explain()
 
 
 class Resolver:
@@ -36,12 +51,22 @@ class Resolver:
         self.pmus = Pmus(self.sysfs)
         self.tracefs = Tracefs(self.sysfs)
 
+    @cached_property
+    def catalog(self) -> Catalog:
+        core_ids = {pmu.name: read_cpu_id(self.sysfs, pmu.cpus[0]) for pmu in self.pmus.cores if pmu.cpus}
+        return Catalog(next(iter(core_ids.values()), "") or read_cpu_id(self.sysfs), core_ids)
+
     def alias(self, pmu: Pmu, name: str) -> Alias | None:
-        """What a name means on a PMU."""
-        return pmu.alias(name)
+        """What a name means on a PMU. The kernel's meaning comes before the catalog's."""
+        return pmu.alias(name) or self.catalog.alias(pmu, name)
 
     def alias_names(self, pmu: Pmu) -> list[str]:
-        return list(pmu.alias_names.values())
+        vendor_names = {name.lower(): name for name in self.catalog.alias_names(pmu)}
+        return list((vendor_names | pmu.alias_names).values())
+
+    def counter_budget(self, pmu: Pmu) -> int | None:
+        """How many general counters the PMU has, if the catalog says."""
+        return self.catalog.counter_budget(pmu)
 
     def resolve_text(self, *lists: str) -> list[Event]:
         return self.resolve(parse_event_lists(lists))
@@ -50,16 +75,21 @@ class Resolver:
         events: list[Event] = []
         for spec in specs:
             try:
-                found, modifiers = self._lookup(spec.text)
-                modifiers += spec.group_modifiers
-                flags = modifier_flags(modifiers)
+                events += self.resolve_one(spec)
             except EventError as error:
                 raise EventError(f"{spec.origin}{error}") from None
-            for event in found:
-                encodings = tuple(replace(one, flags=flags) for one in event.encodings)
-                events.append(replace(event, encodings=encodings, group=spec.group, weak="W" in modifiers))
             refuse_too_many(len(events))
         return events
+
+    def resolve_one(self, spec: Spec) -> list[Event]:
+        found, modifiers = self._lookup(spec.text)
+        modifiers += spec.group_modifiers
+        if flags := modifier_flags(modifiers):
+            found = [
+                replace(event, encodings=tuple(replace(one, flags=flags) for one in event.encodings))
+                for event in found
+            ]
+        return [replace(event, group=spec.group, weak="W" in modifiers) for event in found]
 
     def _lookup(self, text: str) -> tuple[list[Event], str]:
         """The events that one specification names, and its modifiers."""
@@ -71,7 +101,7 @@ class Resolver:
         if not colon or not set(modifiers) - set(MODIFIERS) or name.lower() in generic.SPELLINGS:
             if events := self._named(name):
                 return [replace(event, name=event.name + colon + modifiers) for event in events], modifiers
-            raise self._unknown(name)
+            raise _UnknownName(lambda: self._explain_unknown(name))
         tracepoint, colon, modifiers = modifiers.partition(":")
         return self._tracepoints(name, tracepoint, colon + modifiers), modifiers
 
@@ -85,6 +115,9 @@ class Resolver:
         if match := re.fullmatch(r"r(?:0x)?([0-9a-fA-F]{1,16})", name):
             return [self._generic(name, abi.TYPE_RAW, int(match[1], 16), self.pmus.cores)]
         families = by_family(pmu for pmu in self.pmus if self.alias(pmu, name))
+        if not families:
+            places = [place for place, _ in self.catalog.events_named(name) if not place.compat]
+            return [Event(name, (), why_missing=_no_such_pmu(place.pmu)) for place in places[:1]]
         return [
             self._on_units(name if len(families) == 1 else f"{family}/{name}/", units, [(name, None)])
             for family, units in families.items()
@@ -114,14 +147,7 @@ class Resolver:
         terms = [term for term in terms if term[0] not in ("name", *_SAMPLING_TERMS)]
         units = self.pmus.matching(pattern)
         if not units:
-            if not terms and (events := self._named(pattern)):  # cycles/name=x/
-                return [replace(event, name=label or text) for event in events]
-            if pattern in ("cpu", "cpu_core", "cpu_atom") and not self.pmus.cores:
-                return [Event(label or text, (), why_missing=NO_CORE_PMU)]
-            known = {name for pmu in self.pmus for name in (pmu.name, pmu.family)}
-            raise EventError(
-                f"This machine has no PMU named {pattern!r}.{suggestion(pattern, known)} `pmuscope list` shows them."
-            )
+            return self._without_pmu(pattern, terms, label or text)
         if len(terms) == 1 and _is_glob(terms[0][0]):
             names = dict.fromkeys(name for pmu in units for name in self.alias_names(pmu))
             matches = [name for name in names if fnmatch.fnmatchcase(name.lower(), terms[0][0].lower())]
@@ -141,7 +167,25 @@ class Resolver:
             for family, same in families.items()
         ]
 
-    def _on_units(self, name: str, units: list[Pmu], terms: list[tuple[str, str | None]]) -> Event:
+    def _without_pmu(self, word: str, terms: Terms, name: str) -> list[Event]:
+        """Events written as word/terms/, where the word is an event or a PMU that this machine lacks."""
+        if not terms and (events := self._named(word)):  # cycles/name=x/
+            return [replace(event, name=name) for event in events]
+        if families := by_family(pmu for pmu in self.pmus if self.alias(pmu, word)):  # UNC_X/thresh=1/
+            return [self._on_units(name, units, [(word, None), *terms]) for units in families.values()]
+        if word in ("cpu", "cpu_core", "cpu_atom") and not self.pmus.cores:
+            return [Event(name, (), why_missing=NO_CORE_PMU)]
+        if self.catalog.events_named(word) and (events := self._named(word)):
+            return [replace(events[0], name=name)]
+        known = {name for pmu in self.pmus for name in (pmu.name, pmu.family)}
+        raise _UnknownName(
+            lambda: (
+                f"This machine has no PMU named {word!r}.{suggestion(word, known)} "
+                "`pmuscope list` shows them."
+            )
+        )
+
+    def _on_units(self, name: str, units: list[Pmu], terms: Terms) -> Event:
         word = terms[0][0].lower() if len(terms) == 1 and terms[0][1] is None else ""
         if word in generic.SPELLINGS and not self.alias(units[0], word):
             event_type, config = generic.SPELLINGS[word]
@@ -151,7 +195,7 @@ class Resolver:
         alias = encoded[0][1]
         return Event(name, tuple(encoding for encoding, _ in encoded), alias.unit, alias.scale, alias.level)
 
-    def _encode(self, pmu: Pmu, terms: list[tuple[str, str | None]]) -> tuple[Encoding, Alias]:
+    def _encode(self, pmu: Pmu, terms: Terms) -> tuple[Encoding, Alias]:
         alias = Alias("", "")
         values: dict[str, str | None] = {}
         for name, value in terms:
@@ -175,7 +219,7 @@ class Resolver:
                 known = [*pmu.fields, *self.alias_names(pmu)]
                 raise EventError(
                     f"{pmu.name} has no event or term {name!r}.{suggestion(name, known)} "
-                    f"Its terms are {', '.join(pmu.fields)}."
+                    f"Its terms are {', '.join(pmu.fields)}.{self.catalog.advice() if value is None else ''}"
                 )
             if value == "?":
                 raise EventError(f"{pmu.family}/{alias.name}/ needs a value for {name}. Add {name}=N.")
@@ -232,7 +276,7 @@ class Resolver:
             for name in self.alias_names(pmu)
         ]
 
-    def _unknown(self, name: str) -> EventError:
+    def _explain_unknown(self, name: str) -> str:
         hint = suggestion(name, [*generic.USUAL, *self._every_alias_name()])
         if not hint:
             try:
@@ -240,7 +284,12 @@ class Resolver:
                 hint = f" Did you mean {tracepoints[name]}?" if name in tracepoints else ""
             except AccessError:
                 pass
-        return EventError(f"Unknown event {name!r}.{hint} `pmuscope list` shows this machine's events.")
+        advice = self.catalog.advice()
+        return f"Unknown event {name!r}.{hint} `pmuscope list` shows this machine's events.{advice}"
+
+
+def _no_such_pmu(name: str) -> str:
+    return NO_CORE_PMU if name.startswith(CORE) else f"this machine has no {name} PMU"
 
 
 def _is_glob(text: str) -> bool:
