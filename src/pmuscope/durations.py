@@ -17,7 +17,9 @@ def parse_duration(text: str | float, bare_unit: str = "ms", *, allow_zero: bool
     """Turn "250us" or "1.5 s" into nanoseconds. A bare number is in `bare_unit`."""
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)", str(text).strip().lower())
     if not match or (match[2] or bare_unit) not in _UNITS:
-        raise PmuscopeError(f"{text!r} is not a duration. Write a number and a unit: 250us, 1ms, 0.5s or 2min.")
+        raise PmuscopeError(
+            f"{text!r} is not a duration. Write a number and a unit: 250us, 1ms, 0.5s or 2min."
+        )
     ns = float(match[1]) * _UNITS[match[2] or bare_unit]
     if ns > _LONGEST_NS or (ns < 1 and not allow_zero):
         raise PmuscopeError(f"The duration {text!r} is out of range. Give one between 1ns and a year.")

@@ -42,6 +42,26 @@ class Ring:
                     ) from None
         self.page = abi.PerfEventMmapPage.from_buffer(self._map)
 
+    @classmethod
+    def share_limit(
+        cls, fds: list[int], wanted_bytes: list[int], least_bytes: int = mmap.PAGESIZE
+    ) -> list["Ring"]:
+        """Several rings that shrink together, so that the first ones do not use up the limit."""
+        shift = 0
+        while True:
+            sizes = [max(wanted >> shift, least_bytes) for wanted in wanted_bytes]
+            rings: list[Ring] = []
+            try:
+                for fd, size in zip(fds, sizes, strict=True):
+                    rings.append(cls(fd, size, size))
+                return rings
+            except AccessError:
+                for ring in rings:
+                    ring.close()
+                if max(sizes) <= least_bytes:
+                    raise
+            shift += 1
+
     def drain(self) -> bytes:
         """Take every record written so far."""
         head, tail = self.page.data_head, self.page.data_tail

@@ -80,7 +80,9 @@ class Waiter:
     """Sleeps until a descriptor is readable. Unlike `select.poll`, it takes timeouts under a millisecond."""
 
     def __init__(self, fds: Sequence[int]) -> None:
-        self._pollfds = ctypes.create_string_buffer(b"".join(struct.pack("ihh", fd, _POLLIN, 0) for fd in fds))
+        self._pollfds = ctypes.create_string_buffer(
+            b"".join(struct.pack("ihh", fd, _POLLIN, 0) for fd in fds)
+        )
         self._count = ctypes.c_ulong(len(fds))
         self._timeout = (ctypes.c_long * 2)()
 

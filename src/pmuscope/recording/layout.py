@@ -22,6 +22,7 @@ class EventInfo:
     hidden: bool = False  # counted only because a metric needs it
     note: str = ""  # a label such as "user space only"
     why_missing: str = ""  # known in advance never to count
+    hit_cost_ns: int = 0  # the most that counting one occurrence holds the program up
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,9 @@ class Layout:
     to a channel with a `cpu`, unless it has its own. An event is counted once per channel, and its total is
     the sum over channels.
 
-    The key `restates` marks a channel that splits up, by the keys it lists ("thread pid"), counts that other
-    channels already hold. It takes their place when grouping by such a key, and is ignored otherwise.
+    Two keys are not for grouping. `spans` lists the topology keys ("core cluster") of which an uncore unit
+    serves several values, so that it has none. `restates` is the index of a channel whose counts this one
+    and others split up by thread; they take its place when grouping by thread or pid, and are otherwise ignored.
     """
 
     start_ns: int = 0  # when the run began, on the slices' clock (CLOCK_MONOTONIC when live)
@@ -56,7 +58,9 @@ class Layout:
     metrics: list[MetricInfo] = field(default_factory=list)
     topology: dict[int, dict[str, Key]] = field(default_factory=dict)
     about: dict[str, Any] = field(default_factory=dict)  # JSON values: host, target, plan, source
-    _channel_ids: dict[frozenset[tuple[str, Key]], int] = field(default_factory=dict, repr=False, compare=False)
+    _channel_ids: dict[frozenset[tuple[str, Key]], int] = field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     def add_event(self, event: EventInfo) -> int:
         self.events.append(event)
@@ -81,7 +85,7 @@ class Layout:
             return keys[name]
         if name == "host":
             return self.about.get("host")
-        cpu = keys.get("cpu")
+        cpu = None if name in str(keys.get("spans", "")).split() else keys.get("cpu")
         return self.topology.get(cpu, {}).get(name) if isinstance(cpu, int) else None
 
 

@@ -23,7 +23,16 @@ class Flag(enum.IntFlag):
     OFFLINE = 8  # the unit was away, so its unobserved time is not estimated
 
 
-PER_SLICE_FIELDS = ("channel", "start_ns", "end_ns", "enabled_ns", "running_ns", "gap_at_ns", "gap_ns", "flags")
+PER_SLICE_FIELDS = (
+    "channel",
+    "start_ns",
+    "end_ns",
+    "enabled_ns",
+    "running_ns",
+    "gap_at_ns",
+    "gap_ns",
+    "flags",
+)
 
 
 @dataclass(slots=True)
@@ -77,7 +86,7 @@ class Slices:
             np.asarray(column, np.int64) if np.ndim(column) else np.full(count, column, np.int64)
             for column in given
         ]
-        return cls(set_id, *[*columns, values])._by_channel()
+        return cls(set_id, *[*columns, values]).by_channel()
 
     @classmethod
     def join(cls, blocks: Sequence[Slices]) -> Slices:
@@ -86,7 +95,7 @@ class Slices:
             return blocks[0]
         names = (*PER_SLICE_FIELDS, "values")
         columns = [np.concatenate([getattr(block, name) for block in blocks], axis=-1) for name in names]
-        return cls(blocks[0].set_id, *columns)._by_channel()
+        return cls(blocks[0].set_id, *columns).by_channel()
 
     def __len__(self) -> int:
         return len(self.channel)
@@ -96,7 +105,7 @@ class Slices:
         columns = [getattr(self, name)[..., rows] for name in (*PER_SLICE_FIELDS, "values")]
         return Slices(self.set_id, *columns)
 
-    def _by_channel(self) -> Slices:
+    def by_channel(self) -> Slices:
         if (self.channel[1:] >= self.channel[:-1]).all():
             return self
         return self.take(np.argsort(self.channel, kind="stable"))

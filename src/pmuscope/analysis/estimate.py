@@ -1,0 +1,190 @@
+"""Estimating what was counted while nobody was looking. docs/estimates.md gives the method."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pmuscope.recording.layout import Layout
+from pmuscope.recording.slices import Flag, Floats, Ints, Slices, run_starts
+
+_STEADY = 0.01  # neighbouring rates this close show what a switch between them cost
+_LEAST_STEADY_COUNT = 200
+
+
+@dataclass
+class Fill:
+    """The estimates for those slices of a block that went partly or wholly unobserved."""
+
+    rows: Ints
+    unobserved_ns: Floats
+    values: Floats  # [event, row]
+    variance: Floats  # 0 where not `paired`
+    paired: NDArray[np.bool_]  # there is an observation on both sides
+    blind: NDArray[np.bool_]  # there is none on either side, so `values` is 0 for now
+    stretch_ns: Floats  # the whole unobserved stretch that the row is part of, as far as is known
+
+
+@dataclass
+class Estimated:
+    """A block whose values all add up: a level is multiplied by its running time."""
+
+    events: tuple[int, ...]
+    block: Slices
+    fill: Fill | None
+
+
+def grown(array: NDArray[Any], size: int, axis: int = -1) -> NDArray[Any]:
+    """`array`, padded with zeros to at least `size` along an axis. It grows by doubling."""
+    if array.shape[axis] >= size:
+        return array
+    shape = list(array.shape)
+    shape[axis] = max(size, 2 * shape[axis])
+    larger = np.zeros(shape, array.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
+class Estimator:
+    """Takes a source's blocks in order, and remembers each channel's last observation between them."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._memories: dict[tuple[int, ...], _Memory] = {}
+
+    def estimate(self, block: Slices) -> Iterator[Estimated]:
+        if not len(block):
+            return
+        events = self._layout.sets[block.set_id]
+        levels = [self._layout.events[event].level for event in events]
+        if any(levels):
+            block = replace(block, values=block.values * np.where(np.c_[levels], block.running_ns, 1.0))
+        parts = [(events, block)]
+        if block.values.dtype.kind == "f" and not np.isfinite(block.values).all():
+            parts = [
+                ((event,), _without_nan(block, row)) for event, row in zip(events, block.values, strict=True)
+            ]
+        for events, block in parts:
+            if events not in self._memories:
+                self._memories[events] = _Memory(len(events))
+            yield Estimated(events, block, self._memories[events].fill(block))
+
+
+def _without_nan(block: Slices, values: Floats) -> Slices:
+    seen = np.isfinite(values)
+    return replace(block, values=np.where(seen, values, 0)[None], running_ns=block.running_ns * seen)
+
+
+class _Memory:
+    def __init__(self, events: int) -> None:
+        self._counts = np.zeros((events, 0))
+        self._running = np.zeros(0)
+        self._stretch = np.zeros(0)  # unobserved since then
+        self._switch_ns = 0.0
+        self._whole: Slices | None = None
+
+    def fill(self, block: Slices) -> Fill | None:
+        unobserved = block.enabled_ns - block.running_ns
+        if not unobserved.any():
+            self._whole = block  # most sets never need an estimate, so its sums wait until one does
+            return None
+        if self._whole:
+            self._estimate(self._whole, np.zeros(len(self._whole)))
+            self._whole = None
+        return self._estimate(block, np.where(block.flags & Flag.OFFLINE.value, 0.0, unobserved))
+
+    def _estimate(self, block: Slices, unobserved: Floats) -> Fill:
+        size = int(block.channel[-1]) + 1
+        self._counts, self._running, self._stretch = (
+            grown(one, size) for one in (self._counts, self._running, self._stretch)
+        )
+        running = block.running_ns.astype(float)
+        switching = self._switching_ns(block, unobserved)
+        running, unobserved = running - switching, unobserved + switching
+        rows = np.flatnonzero(unobserved > 0)
+        channel, gap = block.channel[rows], unobserved[rows]
+        counts, durations, owner, cut_of_row = _observations(block, running, rows)
+
+        # Each gap lies between the observations `left` and `right`, if those belong to its channel.
+        seen = np.flatnonzero(durations > 0)
+        after = np.searchsorted(seen, cut_of_row)
+        padded = np.append(seen, len(durations) - 1)  # the last observation is empty and has no channel
+        left, right = padded[after - 1], padded[after]
+        has_left, has_right = owner[left] == channel, owner[right] == channel
+        left_counts = np.where(has_left, counts[:, left], self._counts[:, channel])
+        left_ns = np.where(has_left, durations[left], self._running[channel])
+        right_counts, right_ns = counts[:, right] * has_right, durations[right] * has_right
+
+        stretch_starts = run_starts(after * size + channel)
+        stretch = (
+            np.repeat(np.add.reduceat(gap, stretch_starts), np.diff(stretch_starts, append=len(rows)))
+            if len(rows)
+            else gap
+        )
+        stretch = stretch + self._stretch[channel] * ~has_left
+        self._remember(counts, durations, owner, seen)
+        self._stretch[channel[~has_right]] = stretch[~has_right]
+
+        both_ns = np.maximum(left_ns + right_ns, 1e-9)
+        values = (left_counts + right_counts) * (gap / both_ns)
+        own = (block.gap_ns[rows] == 0) & (running[rows] > 0)  # observed throughout, in bits
+        values[:, own] = block.values[:, rows[own]] * (gap[own] / running[rows[own]])
+        paired = (left_ns > 0) & (right_ns > 0)
+        difference = right_counts / np.maximum(right_ns, 1e-9) - left_counts / np.maximum(left_ns, 1e-9)
+        variance = difference**2 * (left_ns * right_ns / both_ns * gap * (2 * stretch / both_ns + 1))
+        return Fill(rows, gap, values, variance, paired, left_ns + right_ns == 0, stretch)
+
+    def _remember(self, counts: Floats, durations: Floats, owner: Ints, seen: Ints) -> None:
+        latest = seen[np.diff(owner[seen], append=-1) != 0]
+        self._counts[:, owner[latest]] = counts[:, latest]
+        self._running[owner[latest]] = durations[latest]
+        self._stretch[owner[latest]] = 0
+
+    def _switching_ns(self, block: Slices, unobserved: Floats) -> Floats:
+        """The part of each slice's running time in which the kernel was switching and the counters stood still.
+
+        An event with the same rate just before and just after a slice that holds a switch shows how long that was.
+        Where no event is that steady, other errors are larger.
+        """
+        holds_switch = (block.gap_at_ns > 0) & (unobserved > 0)
+        clean = (unobserved == 0) & (block.running_ns > 0)
+        rows = 1 + np.flatnonzero(
+            holds_switch[1:-1] & clean[:-2] & clean[2:] & (block.channel[:-2] == block.channel[2:])
+        )
+        if len(rows):
+            before, after = (block.values[:, near] / block.running_ns[near] for near in (rows - 1, rows + 1))
+            steady = (abs(before - after) < _STEADY * before) & (
+                block.values[:, rows - 1] > _LEAST_STEADY_COUNT
+            )
+            if steady.sum() >= 3:
+                lost_ns = block.running_ns[rows] - block.values[:, rows] / np.maximum(
+                    (before + after) / 2, 1e-18
+                )
+                self._switch_ns = max(float(np.median(lost_ns[steady])), 0.0)
+        return np.minimum(self._switch_ns, block.running_ns * 0.9) * holds_switch
+
+
+def _observations(block: Slices, running: Floats, gap_rows: Ints) -> tuple[Floats, Floats, Ints, Ints]:
+    """Cut the block at its gaps and between its channels.
+
+    Returns the counts, duration and channel of each piece, and for each gap the piece that follows it.
+    """
+    observed_wall = block.end_ns[gap_rows] - block.start_ns[gap_rows] - block.gap_ns[gap_rows]
+    before_gap = np.minimum(block.gap_at_ns[gap_rows] / np.maximum(observed_wall, 1), 1)
+    before_gap[block.gap_ns[gap_rows] == 0] = 0.5
+    firsts = run_starts(block.channel)
+    rows = np.concatenate([firsts, gap_rows])
+    order = np.argsort(rows, kind="stable")
+    rows, share_before = rows[order], np.concatenate([np.zeros(len(firsts)), before_gap])[order]
+
+    amounts = np.vstack([block.values, running])
+    pieces = np.zeros((len(amounts), len(rows) + 1))
+    pieces[:, :-1] = np.add.reduceat(amounts, rows, axis=1) * (np.diff(rows, append=len(block)) > 0)
+    moved = amounts[:, rows] * share_before
+    pieces[:, :-1] -= moved
+    pieces[:, :-2] += moved[:, 1:]
+    return pieces[:-1], pieces[-1], np.append(block.channel[rows], -1), np.flatnonzero(order >= len(firsts))

@@ -1,0 +1,83 @@
+"""Metrics from events' values, with intervals that follow from theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pmuscope.recording.layout import Layout, MetricInfo
+from pmuscope.recording.slices import Floats
+
+if TYPE_CHECKING:
+    from pmuscope.events.formula import Formula
+
+
+class Values(NamedTuple):
+    """Arrays of one shape: [row, group] for totals, and [row, group, bucket] for a timeline."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+    coverage: Floats
+
+
+class Metric:
+    def __init__(self, info: MetricInfo, layout: Layout) -> None:
+        from pmuscope.events.formula import Formula
+
+        self.info, self._layout = info, layout
+        self._formula: Formula = Formula(info.formula)
+        index_of = {event.name: index for index, event in reversed(list(enumerate(layout.events)))}
+        self.inputs = {name: index_of[name] for name in self._formula.names if name in index_of}
+
+    def evaluate(
+        self, events: Values, seconds: Floats | float, channels: Sequence[Mapping[int, set[int]]]
+    ) -> Values:
+        """`channels` has, for each group, the channels that were added up for each event."""
+        shape, rows = events.value.shape[1:], list(self.inputs.values())
+        known: dict[str, Floats | float] = {"duration_time": seconds, **self._scope(channels, len(shape))}
+        known |= {name: events.value[event] for name, event in self.inputs.items()}
+        value = np.broadcast_to(self._formula.evaluate(known) * self.info.scale, shape)
+        below, above = np.zeros(shape), np.zeros(shape)
+        # Move one event at a time to each of its bounds, and add the effects as independent errors.
+        for name, event in self.inputs.items():
+            if (events.coverage[event] < 1).any():
+                bounds = np.stack([events.low[event], np.minimum(events.high[event], 1e60)])
+                shifts = self._formula.evaluate(known | {name: bounds}) * self.info.scale - value
+                shifts = np.nan_to_num(shifts, nan=1e60)
+                below += np.minimum(shifts.min(axis=0), 0) ** 2
+                above += np.maximum(shifts.max(axis=0), 0) ** 2
+        below, above = (np.where(spread > 1e60, np.inf, np.sqrt(spread)) for spread in (below, above))
+        return Values(value, value - below, value + above, events.coverage[rows].min(axis=0, initial=1))
+
+    def _scope(self, channels: Sequence[Mapping[int, set[int]]], dimensions: int) -> dict[str, Floats]:
+        if len(self._formula.leaves) == len(self._formula.names):
+            return {}
+        from pmuscope.events.metric_scope import scope_values
+
+        scopes = [
+            scope_values(
+                self._formula,
+                self._layout,
+                {name: group.get(event, ()) for name, event in self.inputs.items()},
+            )
+            for group in channels
+        ]
+        shape = (-1,) + (1,) * (dimensions - 1)
+        names = {name for scope in scopes for name in scope}
+        return {name: np.reshape([scope.get(name, np.nan) for scope in scopes], shape) for name in names}
+
+
+def with_metrics(
+    events: Values,
+    metrics: Sequence[Metric],
+    seconds: Floats | float,
+    channels: Sequence[Mapping[int, set[int]]],
+) -> Values:
+    """The events' rows, followed by a row for each metric."""
+    if not metrics:
+        return events
+    rows = [metric.evaluate(events, seconds, channels) for metric in metrics]
+    return Values(*(np.concatenate([own, [row[field] for row in rows]]) for field, own in enumerate(events)))

@@ -1,0 +1,228 @@
+"""Timelines: slices shared out among buckets of equal width, so that the buckets add up to the totals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pmuscope.analysis.estimate import Estimated, Fill, grown
+from pmuscope.analysis.grouping import IGNORED, Grouping
+from pmuscope.analysis.intervals import interval
+from pmuscope.analysis.metrics import Metric, Values, with_metrics
+from pmuscope.analysis.totals import Sums
+from pmuscope.durations import SECOND, format_duration
+from pmuscope.errors import PmuscopeError
+from pmuscope.recording.slices import Floats, Ints, Slices, run_starts
+
+MOST_CELLS = 250_000_000
+# Each set's track has these rows of times, then its events' observed counts. A second track holds estimates.
+_TOUCHED, _ENABLED, _RUNNING, _COUNTS = range(4)
+
+
+@dataclass
+class Buckets:
+    """A stretch of a timeline. The arrays are [event or metric, group, bucket], and NaN where nothing is known."""
+
+    time_ns: Ints  # the start of each bucket, from the start of the run
+    names: list[str]
+    units: list[str]
+    key_names: tuple[str, ...]
+    keys: list[tuple[Any, ...]]  # of each group
+    series: list[tuple[int, int]]  # the (row, group) pairs that are worth showing, in order
+    values: Values
+
+
+class Timeline:
+    """Takes estimated blocks, and gives out buckets in order. With `most_buckets` they widen to fit that many."""
+
+    def __init__(
+        self, sums: Sums, grouping: Grouping, width_ns: int, most_buckets: int | None = None
+    ) -> None:
+        self.width_ns = width_ns
+        self._sums, self._layout, self._grouping = sums, sums.layout, grouping
+        self._most_buckets = most_buckets
+        self._first = 0  # buckets before this one were given out
+        self._end_ns = 0
+        self._tracks: dict[tuple[tuple[int, ...], bool], Floats] = {}  # [row, group, bucket]
+        self._metrics: list[Metric] = []
+
+    def add(self, estimated: Estimated) -> None:
+        block, fill = estimated.block, estimated.fill
+        groups = self._grouping.of_channels()[block.channel]
+        start, end = block.start_ns - self._layout.start_ns, block.end_ns - self._layout.start_ns
+        self._end_ns = max(self._end_ns, int(end.max()))
+        while self._most_buckets and self._end_ns > self._most_buckets * self.width_ns:
+            self._widen()
+        if fill is None:
+            times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
+            self._spread((estimated.events, False), groups, start, end, [times, block.values])
+        else:
+            self._add_partial(estimated.events, block, fill, groups, start, end)
+
+    def _add_partial(
+        self, events: tuple[int, ...], block: Slices, fill: Fill, groups: Ints, start: Ints, end: Ints
+    ) -> None:
+        """Observed counts go before and after the gap, and the estimate goes into it."""
+        placed = block.gap_ns > 0
+        gap_start = np.where(placed, np.minimum(start + block.gap_at_ns, end), start)
+        gap_end = np.where(placed, np.minimum(gap_start + block.gap_ns, end), end)
+        head = np.where(placed, (gap_start - start) / np.maximum(end - start - block.gap_ns, 1), 0).clip(0, 1)
+        observed = np.vstack([np.maximum(end - start, 1), block.running_ns, block.running_ns, block.values])
+        rows = np.flatnonzero(head)
+        self._spread(
+            (events, False), groups[rows], start[rows], gap_start[rows], [observed[:, rows] * head[rows]]
+        )
+        self._spread((events, False), groups, np.where(placed, gap_end, start), end, [observed * (1 - head)])
+        # The rows of this track: unobserved time, how much of it has an estimate, the estimates, their variances.
+        estimates = np.zeros((2 + 2 * len(events), len(block)))
+        estimates[0] = block.enabled_ns - block.running_ns
+        variance = np.where(fill.paired, fill.variance, fill.values**2)
+        estimates[1:, fill.rows] = np.vstack([fill.unobserved_ns * ~fill.blind, fill.values, variance])
+        self._spread((events, True), groups, gap_start, gap_end, [estimates])
+
+    def _spread(
+        self,
+        track: tuple[tuple[int, ...], bool],
+        groups: Ints,
+        start: Ints,
+        end: Ints,
+        amounts: Sequence[NDArray[Any]],
+    ) -> None:
+        """Put each column in the bucket where it starts, then pass on what lies beyond each edge that it crosses."""
+        if (groups == IGNORED).any():
+            kept = groups != IGNORED
+            groups, start, end, amounts = (
+                groups[kept],
+                start[kept],
+                end[kept],
+                [one[:, kept] for one in amounts],
+            )
+        if not len(groups):
+            return
+        first = np.maximum(start // self.width_ns, self._first)
+        last = np.maximum((end - 1) // self.width_ns, first)
+        cells = self._room(track, sum(map(len, amounts)), int(last.max()) + 1 - self._first)
+        buckets = cells.shape[2]
+        home = groups * buckets + first - self._first
+        crossing = np.flatnonzero(last > first)
+        edges = (last - first)[crossing]
+        source = crossing.repeat(edges)
+        step = np.arange(len(source)) - (np.cumsum(edges) - edges).repeat(edges) + 1
+        beyond = (end[source] - (first[source] + step) * self.width_ns) / (end - start)[source]
+        runs = run_starts(home)
+        targets = np.concatenate([home[runs], home[source] + step, home[source] + step - 1])
+        order = np.argsort(targets, kind="stable")
+        merged = run_starts(targets[order])
+        flat, row = cells.reshape(len(cells), -1), 0
+        for amount in amounts:
+            moved = amount[:, source] * beyond
+            if amount.dtype.kind == "i":  # whole counts stay whole
+                np.rint(moved, out=moved)
+            changes = np.concatenate([np.add.reduceat(amount, runs, axis=1), moved, -moved], axis=1)
+            flat[row : row + len(amount), targets[order[merged]]] += np.add.reduceat(
+                changes[:, order], merged, axis=1
+            )
+            row += len(amount)
+
+    def _room(self, track: tuple[tuple[int, ...], bool], rows: int, buckets: int) -> Floats:
+        self.refuse_too_many(buckets)
+        cells = self._tracks.get(track, np.zeros((rows, 0, 0)))
+        self._tracks[track] = np.ascontiguousarray(
+            grown(grown(cells, len(self._grouping.keys), axis=1), buckets)
+        )
+        return self._tracks[track]
+
+    def refuse_too_many(self, buckets: int) -> None:
+        if buckets * max(len(self._grouping.keys), 1) * len(self._layout.events) > MOST_CELLS:
+            raise PmuscopeError(
+                f"Buckets of {format_duration(self.width_ns)} would need more than {MOST_CELLS:,} values in memory "
+                "at once. Choose a longer interval or a coarser key."
+            )
+
+    def _widen(self) -> None:
+        self.width_ns *= 2
+        for track, cells in self._tracks.items():
+            self._tracks[track] = np.add.reduceat(cells, np.arange(0, cells.shape[2], 2), axis=2)
+
+    def pending(self, until_ns: int | None = None) -> int:
+        """How many buckets end by `until_ns` and have not been given out. None means that no more slices will come."""
+        complete = (
+            -(-self._end_ns // self.width_ns)
+            if until_ns is None
+            else min(until_ns, self._end_ns) // self.width_ns
+        )
+        return max(complete - self._first, 0)
+
+    def take(self, count: int) -> Buckets:
+        """Give out the next buckets. Anything that arrives for them later goes into the first one still held."""
+        layout = self._layout
+        shape = (len(layout.events), len(self._grouping.keys), count)
+        counts, times = np.zeros(shape), np.zeros((_COUNTS + 1, *shape), np.float32)
+        fill = variance = None
+        for (events, is_estimate), cells in self._tracks.items():
+            taken, self._tracks[events, is_estimate] = cells[:, : shape[1], :count], cells[:, :, count:]
+            where = (list(events), slice(taken.shape[1]), slice(taken.shape[2]))
+            if is_estimate:
+                if fill is None or variance is None:
+                    fill, variance = np.zeros(shape), np.zeros(shape)
+                times[_TOUCHED][where] += taken[0]
+                times[_ENABLED][where] += taken[0]
+                times[_COUNTS][where] += taken[1]
+                fill[where] += taken[2 : 2 + len(events)]
+                variance[where] += taken[2 + len(events) :]
+            else:
+                counts[where] += taken[_COUNTS:]
+                for row in (_TOUCHED, _ENABLED, _RUNNING):
+                    times[row][where] += taken[row]
+        time_ns = (self._first + np.arange(count)) * self.width_ns
+        self._first += count
+        return self._buckets(time_ns, self._values(counts, fill, variance, times))
+
+    def _values(
+        self, counts: Floats, fill: Floats | None, variance: Floats | None, times: NDArray[Any]
+    ) -> Values:
+        touched, enabled, running, estimated = times
+        events = self._layout.events
+        with np.errstate(all="ignore"):
+            is_known = (touched > 1e-6) & ((running + estimated > 1e-6) | (enabled <= 1e-6))
+            scale = np.where(is_known, np.reshape([event.scale for event in events], (-1, 1, 1)), np.nan)
+            levels = [index for index, event in enumerate(events) if event.level]
+            scale[levels] /= np.where(
+                running[levels] + estimated[levels] > 0, running[levels] + estimated[levels], np.nan
+            )
+            coverage = np.where(enabled > 1e-6, running / enabled, is_known).astype(float).clip(0, 1)
+        if fill is None or variance is None:
+            counts *= scale
+            return Values(counts, counts, counts, coverage)
+        fill = np.maximum(fill, 0)
+        low, high = interval(fill, np.maximum(variance, 0) + fill)
+        return Values((counts + fill) * scale, (counts + low) * scale, (counts + high) * scale, coverage)
+
+    def _buckets(self, time_ns: Ints, events: Values) -> Buckets:
+        layout = self._layout
+        self._metrics += [Metric(info, layout) for info in layout.metrics[len(self._metrics) :]]
+        channels = self._sums.channels_by_group(self._grouping)
+        seconds = np.minimum(self._end_ns - time_ns, self.width_ns) / SECOND
+        inputs = {index: [index] for index, event in enumerate(layout.events) if not event.hidden}
+        inputs |= {
+            index: list(one.inputs.values()) for index, one in enumerate(self._metrics, len(layout.events))
+        }
+        order = self._grouping.in_order()
+        return Buckets(
+            time_ns,
+            [event.name for event in layout.events] + [metric.name for metric in layout.metrics],
+            [event.unit for event in layout.events] + [metric.unit for metric in layout.metrics],
+            self._grouping.names,
+            list(self._grouping.keys),
+            [
+                (row, group)
+                for row, needs in inputs.items()
+                for group in order
+                if all(map(channels[group].__contains__, needs))
+            ],
+            with_metrics(events, self._metrics, seconds, channels),
+        )

@@ -1,0 +1,80 @@
+"""The measured command: forked first, so that events can be attached before it executes."""
+
+import contextlib
+import errno
+import os
+import shutil
+import signal
+import time
+from collections.abc import Sequence
+
+from pmuscope.errors import PmuscopeError
+from pmuscope.linux import syscalls, tasks
+
+_GRACE_SECONDS = 3.0
+
+
+class Command:
+    def __init__(self, argv: Sequence[str]) -> None:
+        self._name = argv[0]
+        if not shutil.which(argv[0]):  # found out now, before an output file is made
+            raise self._cannot_run(
+                errno.EACCES if "/" in argv[0] and os.path.exists(argv[0]) else errno.ENOENT
+            )
+        self.status: int | None = None  # as a shell gives it
+        gate, self._go = os.pipe()
+        self._failure, report = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                os.close(self._go)
+                syscalls.signal_on_parent_death(signal.SIGTERM)
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+                    signal.signal(number, signal.SIG_DFL)
+                if os.read(gate, 1):
+                    os.execvp(argv[0], list(argv))
+            except OSError as error:
+                os.write(report, bytes([error.errno or errno.EINVAL]))
+            finally:
+                os._exit(127)
+        os.close(gate)
+        os.close(report)
+
+    def release(self) -> None:
+        """Let the command execute, and return once it has."""
+        os.write(self._go, b"x")
+        if failure := os.read(self._failure, 1):
+            raise self._cannot_run(failure[0])
+
+    def _cannot_run(self, code: int) -> PmuscopeError:
+        missing = code == errno.ENOENT
+        error = PmuscopeError(
+            f"Cannot run {self._name!r}: {'command not found' if missing else os.strerror(code)}."
+        )
+        error.exit_status = 127 if missing else 126
+        return error
+
+    def has_ended(self) -> bool:
+        if self.status is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                self.status = code if code >= 0 else 128 - code
+        return self.status is not None
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.has_ended() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self.has_ended()
+
+    def close(self) -> None:
+        """End the command and its descendants if it is still running."""
+        os.close(self._go)
+        os.close(self._failure)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self.has_ended():
+                for pid in tasks.family_of(self.pid):
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, number)
+                self.wait(_GRACE_SECONDS)

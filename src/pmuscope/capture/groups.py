@@ -1,0 +1,214 @@
+"""Opening sets of events as kernel groups, and switching between them."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+import time
+from collections.abc import Sequence
+
+from pmuscope.errors import AccessError
+from pmuscope.linux import abi, access, syscalls
+from pmuscope.plan.model import CounterSet, Place
+
+READ_TIMES = abi.FORMAT_TOTAL_TIME_ENABLED | abi.FORMAT_TOTAL_TIME_RUNNING
+# A reading is 64-bit words: the number of members, then these two times, then the counts.
+ENABLED, RUNNING, COUNTS = 1, 2, 3
+DUMMY = {"type": abi.TYPE_SOFTWARE, "config": abi.COUNT_SW_DUMMY, "exclude_kernel": 1, "exclude_hv": 1}
+_LEADER_ONLY = ("pinned", "exclusive")
+_PATIENCE_SECONDS = 2.0
+
+
+class OpenError(AccessError):
+    """The kernel refused one event."""
+
+    def __init__(self, code: int, subject: str, place: Place, fields: dict[str, int]) -> None:
+        self.errno = code
+        self.cause = access.cause(code, place.tid, not fields.get("exclude_kernel"))
+        super().__init__(f"Cannot count {subject} ({errno.errorcode[code]}): {self.cause}")
+
+
+def open_event(fields: dict[str, int], place: Place, subject: str, group_fd: int = -1) -> int:
+    defaults = {"inherit": place.inherit, "use_clockid": 1, "clockid": time.CLOCK_MONOTONIC}
+    attr = abi.make_attr(**defaults | fields)
+    try:
+        if place.cgroup_directory is None:
+            return syscalls.perf_event_open(attr, place.tid, place.cpu, group_fd)
+        directory = os.open(place.cgroup_directory, os.O_RDONLY)
+        try:
+            return syscalls.perf_event_open(attr, directory, place.cpu, group_fd, abi.FLAG_PID_CGROUP)
+        finally:
+            os.close(directory)
+    except OSError as error:
+        raise OpenError(error.errno or errno.EINVAL, subject, place, fields) from None
+
+
+class Group:
+    """Events that count together and are read in one call. It starts disabled."""
+
+    def __init__(
+        self,
+        members: Sequence[dict[str, int]],
+        place: Place,
+        names: Sequence[str],
+        **leader_fields: int,
+    ) -> None:
+        self.place = place
+        self.fds: list[int] = []
+        self.size = 8 * COUNTS
+        self.is_broken_up = False
+        self._last = b""
+        for flag in _LEADER_ONLY:
+            leader_fields[flag] = leader_fields.get(flag) or any(flag in fields for fields in members)
+        try:
+            leader = leader_fields | {"disabled": 1, "read_format": READ_TIMES | abi.FORMAT_GROUP}
+            self.add(members[0] | leader, names[0])
+            # Siblings are opened enabled: drivers leave disabled ones out when they check that a group fits.
+            for fields, name in zip(members[1:], names[1:], strict=True):
+                self.add(fields | {"read_format": READ_TIMES, "pinned": 0, "exclusive": 0}, name)
+        except BaseException:
+            self.close()
+            raise
+        self.fd = self.fds[0]
+
+    def add(self, fields: dict[str, int], name: str) -> int:
+        self.fds.append(open_event(fields, self.place, name, self.fds[0] if self.fds else -1))
+        self.size += 8
+        return self.fds[-1]
+
+    def remove_last(self) -> None:
+        syscalls.close(self.fds.pop())
+        self.size -= 8
+
+    def enable(self) -> None:
+        syscalls.ioctl(self.fd, abi.EVENT_IOC_ENABLE, 0)
+
+    def disable(self) -> None:
+        syscalls.ioctl(self.fd, abi.EVENT_IOC_DISABLE, 0)
+
+    def read(self) -> bytes:
+        """A reading, always `size` bytes long."""
+        try:
+            data = syscalls.read(self.fd, self.size)
+        except ChildProcessError:
+            data = self._read_between_exits()
+        if len(data) != self.size:
+            data = self._repair(data)
+        self._last = data
+        return data
+
+    def _read_between_exits(self) -> bytes:
+        """The kernel refuses a read while a thread's copy of the group is half built or half taken down."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.00001)
+            try:
+                return syscalls.read(self.fd, self.size)
+            except ChildProcessError:
+                pass
+        raise AccessError(
+            f"Task {self.place.tid} started a thread while it was being attached to. Try again."
+        )
+
+    def _repair(self, data: bytes) -> bytes:
+        if not data:  # a pinned group that lost its counters stays off until it is enabled again
+            self.enable()
+            return self._last if len(self._last) == self.size else bytes(self.size)
+        # An offline CPU, or on some kernels a task's exit, breaks the group up. Each member still has its count.
+        self.is_broken_up = True
+        counts = b"".join(syscalls.read(fd, self.size)[:8].ljust(8, b"\0") for fd in self.fds[1:])
+        return data[: 8 * COUNTS + 8] + counts
+
+    def close(self) -> None:
+        while self.fds:
+            syscalls.close(self.fds.pop(0))
+
+
+def times_of(reading: bytes) -> tuple[int, int]:
+    """A reading's enabled and running times."""
+    enabled, running = struct.unpack_from("qq", reading, 8 * ENABLED)
+    return enabled, running
+
+
+class Rotor:
+    """The sets of one rotation at one place, prepared once. The first is current."""
+
+    def __init__(
+        self,
+        sets: Sequence[CounterSet],
+        place: Place,
+        names: Sequence[str],
+        member_fields: dict[str, int] | None = None,
+        **leader_fields: int,
+    ) -> None:
+        self.groups: list[Group] = []
+        try:
+            for members in sets:
+                fields = [member.encoding.attr_fields() | (member_fields or {}) for member in members]
+                self.groups.append(
+                    Group(fields, place, [names[one.event] for one in members], **leader_fields)
+                )
+                leader_fields.pop("enable_on_exec", None)
+        except BaseException:
+            self.close()
+            raise
+        self.group = self.groups[0]
+        self.first_count = COUNTS  # the word of a reading that holds the first event's count
+
+    def switch_to(self, index: int) -> None:
+        self.group.disable()
+        self.group = self.groups[index]
+        self.group.enable()
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.close()
+
+
+class WatchpointRotor(Rotor):
+    """Watchpoints hold a debug register from the moment they are opened, so the same few are reprogrammed."""
+
+    def __init__(
+        self, sets: Sequence[CounterSet], place: Place, names: Sequence[str], **leader_fields: int
+    ) -> None:
+        widest = max(sets, key=len)
+        # The kernel wants every other field to be as it was when the watchpoint was opened.
+        fixed = {"inherit": place.inherit, "use_clockid": 1, "clockid": time.CLOCK_MONOTONIC}
+        fixed |= {"read_format": READ_TIMES}
+        self._attrs = []
+        for members in sets:
+            used = [member.encoding.attr_fields() | fixed for member in members]
+            spare = [
+                member.encoding.attr_fields() | fixed | {"disabled": 1} for member in widest[len(members) :]
+            ]
+            self._attrs.append([bytes(abi.make_attr(**fields)) for fields in used + spare])
+        members_fields = [DUMMY, *(member.encoding.attr_fields() for member in widest)]
+        self.group = Group(
+            members_fields, place, ["watchpoints", *(names[one.event] for one in widest)], **leader_fields
+        )
+        self.groups = [self.group]
+        self.first_count = COUNTS + 1
+        self._program(0)
+
+    def _program(self, index: int) -> None:
+        for fd, attr in zip(self.group.fds[1:], self._attrs[index], strict=True):
+            syscalls.ioctl(fd, abi.EVENT_IOC_MODIFY_ATTRIBUTES, attr)
+
+    def switch_to(self, index: int) -> None:
+        self.group.disable()
+        self._program(index)
+        self.group.enable()
+
+
+def open_rotor(
+    sets: Sequence[CounterSet],
+    place: Place,
+    names: Sequence[str],
+    member_fields: dict[str, int] | None = None,
+    **leader_fields: int,
+) -> Rotor:
+    """Prepare `sets`. `names` is indexed by Member.event, for messages."""
+    if len(sets) > 1 and sets[0][0].encoding.pmu.is_breakpoint:
+        return WatchpointRotor(sets, place, names, **leader_fields)
+    return Rotor(sets, place, names, member_fields, **leader_fields)

@@ -1,0 +1,286 @@
+"""The switch engine's work on one rotation: log raw readings at each tick, and make slices of them later."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+from time import monotonic_ns
+
+import numpy as np
+
+from pmuscope.capture.engine import Outlet, note_contention
+from pmuscope.capture.groups import (
+    COUNTS,
+    DUMMY,
+    ENABLED,
+    RUNNING,
+    Group,
+    OpenError,
+    Rotor,
+    open_rotor,
+    times_of,
+)
+from pmuscope.plan.model import Place, Rotation
+from pmuscope.plan.schedule import Schedule
+from pmuscope.recording.layout import Health, Layout
+from pmuscope.recording.slices import Ints, Slices, run_starts
+
+_TURNS_PER_LESSON = 64
+
+
+class Station:
+    """One place's sets, with the clocks that say for how long there was something to count there."""
+
+    def __init__(
+        self, rotation: Rotation, place: Place, names: list[str], on_exec: bool, member_fields: dict[str, int]
+    ) -> None:
+        self.place = place
+        self._on_exec = on_exec and place.tid != -1
+        start = {"enable_on_exec": int(self._on_exec)}
+        self.rotor: Rotor = open_rotor(
+            rotation.sets, place, names, member_fields, pinned=rotation.pinned, **start
+        )
+        self.clocks: list[Group] = []
+        # A group's own enabled time will not do if it is switched off, evicted, or tied to some CPUs.
+        self._needs_clock = rotation.rotates or (
+            (rotation.pinned or place.only_on) and not rotation.pmu.is_software
+        )
+        wall_time_will_do = rotation.pmu.is_uncore and rotation.rotates
+        try:
+            for cpu in (place.only_on or (place.cpu,)) if self._needs_clock and not wall_time_will_do else ():
+                self.clocks.append(
+                    Group([DUMMY | member_fields], replace(place, cpu=cpu), ["a clock"], **start)
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self) -> None:
+        if not self._on_exec:
+            for group in (self.rotor.group, *self.clocks):
+                group.enable()
+
+    def stop(self) -> None:
+        for group in (*self.clocks, self.rotor.group):
+            group.disable()
+
+    def exposure_ns(self) -> int:
+        """The time so far in which there was something to count, or -1 if the group's enabled time says."""
+        if not self.clocks:
+            return monotonic_ns() if self._needs_clock else -1
+        total = 0
+        for clock in self.clocks:
+            total += times_of(clock.read())[1]
+        return total
+
+    def close(self) -> None:
+        self.rotor.close()
+        for clock in self.clocks:
+            clock.close()
+
+
+class Lane:
+    """A rotation at all its places."""
+
+    def __init__(
+        self, rotation: Rotation, layout: Layout, health: Health, on_exec: bool, member_fields: dict[str, int]
+    ) -> None:
+        self.rotation = rotation
+        self.stations: list[Station] = []
+        self._health = health
+        self._readings: list[bytes] = []
+        self._times: list[int] = []
+        self._lost_ns = self._planned_ns = 0
+        names = [event.name for event in layout.events]
+        try:
+            for place in rotation.places:
+                try:
+                    self.stations.append(Station(rotation, place, names, on_exec, member_fields))
+                except OpenError as error:
+                    if error.errno != errno.ESRCH:  # a thread that has just ended
+                        raise
+        except BaseException:
+            self.close()
+            raise
+        places = [station.place for station in self.stations]
+        self._outlets = [Outlet(layout, members, places) for members in rotation.sets]
+
+    def start(self) -> None:
+        for station in self.stations:
+            station.start()
+        self.tick(switch=False)
+
+    def tick(self, switch: bool = True) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> list[Slices]:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        for station in self.stations:
+            station.stop()
+        self.tick(switch=False)
+
+    def report(self) -> None:
+        if not self.rotation.shares_counters:
+            note_contention(self._health, self.rotation.pmu.name, self._lost_ns, self._planned_ns, 0.001)
+
+    def close(self) -> None:
+        for station in self.stations:
+            station.close()
+
+    def _logs(self, per_station: int, first_tick: int = 0) -> tuple[Ints, Ints]:
+        """The logged readings and times, as [tick, station, …]."""
+        stations, times_each = len(self.stations), per_station + 1
+        data = b"".join(self._readings[first_tick * stations * per_station :])
+        times = np.array(self._times[first_tick * stations * times_each :], np.int64).reshape(
+            -1, stations, times_each
+        )
+        return np.frombuffer(data, np.int64).reshape(len(times), stations, per_station, -1), times
+
+    def _keep_last_tick(self, per_station: int) -> None:
+        del self._readings[: -len(self.stations) * per_station]
+        del self._times[: -len(self.stations) * (per_station + 1)]
+
+
+class SteadyLane(Lane):
+    """One set that stays on. Its counts are cumulative, so a late tick only makes one slice longer."""
+
+    _unobserved_ns: Ints | int = 0
+
+    def tick(self, switch: bool = True) -> None:
+        for station in self.stations:
+            exposure = station.exposure_ns()
+            self._readings.append(station.rotor.group.read())
+            self._times += (exposure, monotonic_ns())
+
+    def flush(self) -> list[Slices]:
+        if len(self._readings) <= len(self.stations):
+            return []
+        readings, times = self._logs(1)
+        self._keep_last_tick(1)
+        readings, exposure, wall = readings[:, :, 0], times[..., 0], times[..., 1]
+        running = np.diff(readings[..., RUNNING], axis=0)
+        unobserved = np.diff(self._unobserved_so_far(readings, exposure), axis=0)
+        self._lost_ns += int(unobserved.sum())
+        self._planned_ns += int(running.sum() + unobserved.sum())
+        counts = readings[..., COUNTS:]
+        values = np.diff(counts, axis=0)
+        levels = self._outlets[0].levels
+        values[..., levels] = counts[1:, :, levels]
+        block = Slices.build(
+            0,
+            np.arange(len(self.stations)).repeat(len(running)),
+            wall[:-1].T.ravel(),
+            wall[1:].T.ravel(),
+            values.T.reshape(values.shape[2], -1),
+            enabled_ns=(running + unobserved).T.ravel(),
+            running_ns=running.T.ravel(),
+        )
+        return self._outlets[0].publish(block)
+
+    def _unobserved_so_far(self, readings: Ints, exposure: Ints) -> Ints:
+        if self.rotation.pmu.is_software:
+            return np.zeros_like(exposure)
+        if exposure[0, 0] < 0:
+            return readings[..., ENABLED] - readings[..., RUNNING]
+        # The clock starts after the group and is read before it, so it is ahead only by what was really lost.
+        ahead = np.maximum(exposure - readings[..., RUNNING], self._unobserved_ns)
+        unobserved: Ints = np.maximum.accumulate(ahead, axis=0)
+        self._unobserved_ns = unobserved[-1]
+        return unobserved
+
+
+class RotatingLane(Lane):
+    """Sets that take turns. A turn is measured between two reads while it is on, so switching is no part of it."""
+
+    def start(self) -> None:
+        sets = self.rotation.sets
+        self._first_count = self.stations[0].rotor.first_count
+        self._width = 8 * (self._first_count + max(map(len, sets)))
+        self._schedule = Schedule(len(sets), max(map(len, sets)))
+        self._current = self._schedule.next_set()
+        self._turns: list[int] = []  # the set that each logged tick opened
+        self._learnt = 0
+        self._ended = False
+        self.switching_ns = 0
+        super().start()
+        # For each set and station: the exposure and the time at the end of its last turn.
+        self._last_end = np.tile(self._logs(2)[1][0, :, :2], (len(sets), 1, 1))
+
+    def tick(self, switch: bool = True) -> None:
+        following = self._schedule.next_set() if switch else self._current
+        width = self._width
+        for station in self.stations:
+            rotor = station.rotor
+            exposure = station.exposure_ns()
+            opening = closing = rotor.group.read().ljust(width, b"\0")
+            opened_ns = closed_ns = monotonic_ns()
+            if following != self._current:
+                rotor.switch_to(following)
+                opening = rotor.group.read().ljust(width, b"\0")
+                opened_ns = monotonic_ns()
+            self._readings += (closing, opening)
+            self._times += (exposure, closed_ns, opened_ns)
+        self._current = following
+        self._turns.append(following)
+        if len(self._turns) - self._learnt > _TURNS_PER_LESSON:
+            self._learn()
+
+    def _learn(self) -> None:
+        readings, _ = self._logs(2, self._learnt)
+        counts = (readings[1:, :, 0] - readings[:-1, :, 1])[..., self._first_count :].sum(axis=1, dtype=float)
+        self._schedule.learn(np.array(self._turns[self._learnt : -1]), counts)
+        self._learnt = len(self._turns) - 1
+
+    def stop(self) -> None:
+        super().stop()
+        self._ended = True
+
+    def flush(self) -> list[Slices]:
+        if len(self._turns) < 2:
+            return []
+        if len(self._turns) - self._learnt > 1:
+            self._learn()
+        readings, times = self._logs(2)
+        sets = np.array(self._turns[:-1])
+        self._keep_last_tick(2)
+        del self._turns[:-1]
+        self._learnt = 0
+        self.switching_ns += int((times[1:, :, 2] - times[1:, :, 1]).sum()) // len(self.stations)
+
+        closing = readings[1:, :, 0]
+        deltas, ends, opened = closing - readings[:-1, :, 1], times[1:, :, :2], times[:-1, :, 2]
+        self._planned_ns += int(deltas[..., ENABLED].sum())
+        if not self.stations[0].place.only_on:
+            self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING]).sum())
+        if self._ended:  # every other set gets a last slice in which it saw nothing
+            idle = np.setdiff1d(np.arange(len(self._outlets)), sets[-1:])
+            nothing = np.zeros((len(idle), *deltas.shape[1:]), np.int64)
+            sets, deltas, closing = np.r_[sets, idle], np.r_[deltas, nothing], np.r_[closing, nothing]
+            ends = np.r_[ends, ends[[-1] * len(idle)]]
+            opened = np.r_[opened, ends[len(opened) :, :, 1]]
+        order = np.argsort(sets, kind="stable")
+        return self._slices(sets[order], deltas[order], closing[order], ends[order], opened[order])
+
+    def _slices(self, sets: Ints, deltas: Ints, closing: Ints, ends: Ints, opened: Ints) -> list[Slices]:
+        """One slice per turn, reaching back to the end of that set's previous turn. Turns come sorted by set."""
+        firsts = run_starts(sets)
+        lasts = np.r_[firsts[1:], len(sets)]
+        starts = np.roll(ends, 1, axis=0)
+        starts[firsts] = self._last_end[sets[firsts]]
+        self._last_end[sets[firsts]] = ends[lasts - 1]
+        running = deltas[..., RUNNING]
+        enabled = np.maximum(ends[..., 0] - starts[..., 0], running)
+        station = np.broadcast_to(np.arange(len(self.stations)), running.shape)
+        zero = np.zeros_like(running)
+        gap = opened - starts[..., 1]
+        columns = np.stack([station, starts[..., 1], ends[..., 1], enabled, running, zero, gap, zero])
+        blocks = []
+        for index, first, last in zip(sets[firsts].tolist(), firsts.tolist(), lasts.tolist(), strict=True):
+            outlet = self._outlets[index]
+            counts = slice(self._first_count, self._first_count + len(outlet.levels))
+            values = np.where(outlet.levels, closing[first:last, :, counts], deltas[first:last, :, counts])
+            fields = columns[:, first:last].transpose(0, 2, 1).reshape(len(columns), -1)
+            blocks += outlet.publish(Slices(0, *[*fields, values.T.reshape(len(outlet.levels), -1)]))
+        return blocks

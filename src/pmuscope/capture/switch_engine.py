@@ -1,0 +1,120 @@
+"""The switch engine: a loop on absolute deadlines that reads and switches prepared sets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic_ns
+
+from pmuscope.capture.engine import NEVER, round_up_slice
+from pmuscope.capture.lanes import Lane, RotatingLane, SteadyLane
+from pmuscope.durations import format_duration
+from pmuscope.plan.model import Plan, Rotation
+from pmuscope.recording.layout import Health, Layout
+from pmuscope.recording.slices import Slices
+
+_MOST_BUSY = 0.10  # of a slice, spent reading and switching
+_LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
+_TICKS_PER_REVIEW = 9
+
+
+class SwitchEngine:
+    def __init__(
+        self,
+        plan: Plan,
+        rotations: Sequence[Rotation],
+        layout: Layout,
+        health: Health,
+        *,
+        on_exec: bool = False,
+        member_fields: dict[str, int] | None = None,
+    ) -> None:
+        self.due_ns = self._stopped_ns = NEVER
+        self.lanes: list[Lane] = []
+        self._plan, self._health = plan, health
+        self._slice_ns = plan.slice_ns
+        self._costs_ns: list[int] = []
+        self._ticks = self._lengthened_ticks = 0
+        try:
+            for rotation in rotations:
+                kind = RotatingLane if rotation.rotates else SteadyLane
+                self.lanes.append(kind(rotation, layout, health, on_exec, member_fields or {}))
+        except BaseException:
+            self.close()
+            raise
+        self.lanes = [lane for lane in self.lanes if lane.stations]
+        self._ticking = [lane for lane in self.lanes if lane.rotation.engine == "switch"]
+        self._slices_per_tick = sum(len(lane.stations) for lane in self._ticking)
+
+    def start(self) -> None:
+        self._started_ns = monotonic_ns()
+        for lane in self.lanes:
+            lane.start()
+        if self._ticking:
+            self.due_ns = self._started_ns + self._slice_ns
+
+    def step(self, now_ns: int) -> None:
+        for lane in self._ticking:
+            lane.tick()
+        self._count_tick(now_ns)
+        if not self._plan.slice_is_explicit:
+            self._costs_ns.append(monotonic_ns() - now_ns)
+            if len(self._costs_ns) == _TICKS_PER_REVIEW:
+                self._review_slice()
+
+    def _count_tick(self, now_ns: int) -> None:
+        deadlines = max(now_ns - self.due_ns, 0) // self._slice_ns + 1
+        self.due_ns += deadlines * self._slice_ns
+        self._ticks += 1
+        self._lengthened_ticks += self._slice_ns > self._plan.slice_ns
+        self._health.slices_due += deadlines * self._slices_per_tick
+        self._health.slices_delivered += self._slices_per_tick
+
+    def _review_slice(self) -> None:
+        """Each read and switch visits every thread, so the cost changes as the target starts and ends threads."""
+        cost_ns = sorted(self._costs_ns)[_TICKS_PER_REVIEW // 3]  # low enough to leave out preemptions
+        self._costs_ns.clear()
+        if cost_ns <= self._plan.slice_ns * _MOST_BUSY:
+            wanted_ns = self._plan.slice_ns
+        else:
+            wanted_ns = round_up_slice(cost_ns / _LENGTHENED_BUSY)
+        self.due_ns += wanted_ns - self._slice_ns
+        self._slice_ns = wanted_ns
+
+    def flush(self) -> list[Slices]:
+        blocks = [block for lane in self.lanes for block in lane.flush()]
+        if self._stopped_ns != NEVER:
+            for lane in self.lanes:
+                lane.report()
+        if self._ticks:
+            self._report(min(monotonic_ns(), self._stopped_ns) - self._started_ns)
+        return blocks
+
+    def stop(self) -> None:
+        for lane in self.lanes:
+            lane.stop()
+        self._stopped_ns = monotonic_ns()
+        if self._ticking:
+            self._count_tick(self._stopped_ns)
+        unsliced = sum(len(lane.stations) for lane in self.lanes) - self._slices_per_tick
+        self._health.slices_due += unsliced
+        self._health.slices_delivered += unsliced
+        self.due_ns = NEVER
+
+    def _report(self, elapsed_ns: int) -> None:
+        health = self._health
+        achieved_ns = elapsed_ns // self._ticks if self._lengthened_ticks else self._plan.slice_ns
+        rotating = [lane for lane in self.lanes if isinstance(lane, RotatingLane)]
+        if rotating or not health.revisit_ns:
+            health.slice_ns = achieved_ns
+        if rotating:
+            health.revisit_ns = elapsed_ns // self._ticks * max(len(lane.rotation.sets) for lane in rotating)
+            health.switching_share = max(lane.switching_ns for lane in rotating) / elapsed_ns
+        if self._stopped_ns != NEVER and self._lengthened_ticks and achieved_ns > 1.2 * self._plan.slice_ns:
+            health.note(
+                f"The slice was lengthened to {format_duration(achieved_ns)} on average, to keep reading and "
+                f"switching under {_MOST_BUSY:.0%} of it. --slice overrides this."
+            )
+
+    def close(self) -> None:
+        for lane in self.lanes:
+            lane.close()

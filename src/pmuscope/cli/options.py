@@ -1,0 +1,156 @@
+"""The options that several commands share: what to count, and where."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from pmuscope.analysis.grouping import CPU_KEYS, KEYS, THREAD_KEYS
+from pmuscope.capture import devices
+from pmuscope.capture.request import Request
+from pmuscope.capture.target import Target
+from pmuscope.durations import parse_duration
+from pmuscope.errors import PmuscopeError
+from pmuscope.linux.sysfs import Sysfs, parse_cpu_list
+from pmuscope.plan.planner import Wishes
+
+
+def duration(bare_unit: str, *, allow_zero: bool = False) -> Callable[[str], int]:
+    return lambda text: parse_duration(text, bare_unit, allow_zero=allow_zero)
+
+
+def tell(text: str) -> None:
+    """A remark for the user that is no part of the results."""
+    print(f"pmuscope: {text}", file=sys.stderr)
+
+
+def add_what(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to count")
+    what.add_argument(
+        "-e",
+        "--event",
+        action="append",
+        default=[],
+        metavar="EVENTS",
+        help="events in perf's syntax, with globs and @FILE",
+    )
+    add_metrics(what)
+    what.add_argument(
+        "--slice",
+        type=duration("ms"),
+        metavar="TIME",
+        help="how long a slice lasts (default: 1ms, or longer if that costs too much)",
+    )
+    what.add_argument("--counters", type=int, metavar="N", help="use at most N counters at once on each PMU")
+    what.add_argument(
+        "--engine", choices=("ring", "switch", *devices.ENGINE_MODULES), help="overrule the plan's choice"
+    )
+
+
+def add_metrics(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "-M", "--metrics", action="append", default=[], help="metrics, metric groups, NAME=FORMULA or @FILE"
+    )
+
+
+def add_where(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_argument_group("where and when")
+    where.add_argument(
+        "-a", "--all-cpus", action="store_true", help="everything on every CPU (the default with no command)"
+    )
+    where.add_argument("-C", "--cpu", metavar="CPUS", help="only these CPUs: 0,2-5")
+    where.add_argument(
+        "-p",
+        "--pid",
+        action="append",
+        default=[],
+        metavar="PIDS",
+        help="running processes, with all their threads",
+    )
+    where.add_argument("-t", "--tid", action="append", default=[], metavar="TIDS", help="only these threads")
+    where.add_argument(
+        "-G", "--cgroup", action="append", default=[], metavar="NAMES", help="these cgroups, each by itself"
+    )
+    where.add_argument(
+        "-D",
+        "--delay",
+        type=duration("ms", allow_zero=True),
+        default=0,
+        metavar="TIME",
+        help="skip a warm-up",
+    )
+    where.add_argument("--duration", type=duration("s"), metavar="TIME", help="stop after this long: 5s")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="-- COMMAND",
+        help="a command to count, with its threads and children",
+    )
+
+
+def add_by(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--by", metavar="KEY", help=f"a row for each value of: {', '.join(KEYS)}")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_sysfs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sysfs",
+        type=_sysfs,
+        default=Sysfs(),
+        metavar="DIR",
+        help="describe another machine, from a copy of its /sys",
+    )
+
+
+def _sysfs(directory: str) -> Sysfs:
+    for root in (directory, os.path.join(directory, "sys")):
+        if os.path.isdir(os.path.join(root, "devices")) or os.path.isdir(os.path.join(root, "bus")):
+            return Sysfs(os.path.abspath(root))
+    raise PmuscopeError(f"{directory} is not a copy of /sys: it has no bus or devices directory.")
+
+
+def target_of(args: argparse.Namespace, *, split_by_cpu: bool = False) -> Target:
+    command = tuple(args.command[1:] if args.command[:1] == ["--"] else args.command)
+    cpus = parse_cpu_list(args.cpu) if args.cpu is not None else ()
+    if args.cpu is not None and not cpus:
+        raise PmuscopeError("-C names no CPU. Write numbers and ranges: 0,2-5.")
+    cgroups = tuple(name for names in args.cgroup for name in names.split(",") if name)
+    return Target(
+        command, _task_ids(args.pid), _task_ids(args.tid), args.all_cpus, cpus, cgroups, split_by_cpu
+    )
+
+
+def _task_ids(lists: list[str]) -> tuple[int, ...]:
+    for text in lists:
+        if not re.fullmatch(r"[,\s]*([1-9][0-9]{0,8}([,\s]+|$))+", text):
+            raise PmuscopeError(f"{text!r} is not a list of process or thread ids. Write numbers: 1200,1201.")
+    return tuple(dict.fromkeys(int(word) for text in lists for word in re.findall(r"\d+", text)))
+
+
+def request_of(
+    args: argparse.Namespace,
+    *,
+    resolution_ns: int | None,
+    by: tuple[str, ...] = (),
+    threads_if_cheap: bool = False,
+) -> Request:
+    """`resolution_ns` is the finest timeline wanted. `by` are the keys that the results must be split by."""
+    by_cpu = not set(CPU_KEYS).isdisjoint(by)
+    by_thread = not THREAD_KEYS.isdisjoint(by)
+    return Request(
+        args.event,
+        args.metrics,
+        target_of(args, split_by_cpu=by_cpu),
+        Wishes(args.slice, args.counters, args.engine, resolution_ns),
+        args.delay,
+        args.duration,
+        by_thread or (None if threads_if_cheap else False),
+        getattr(args, "sysfs", Sysfs()),
+    )

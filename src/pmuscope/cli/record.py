@@ -1,0 +1,69 @@
+"""pmuscope record"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+
+from pmuscope.analysis.grouping import parse_by
+from pmuscope.capture.request import prepare
+from pmuscope.capture.session import Session
+from pmuscope.cli import options
+from pmuscope.cli.output import create_keeping, run_progress
+from pmuscope.durations import format_duration
+from pmuscope.errors import PmuscopeError
+from pmuscope.plan.planner import DEFAULT_SLICE_NS
+from pmuscope.views.json_output import health_json
+from pmuscope.views.terminal import format_health
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_what(parser)
+    options.add_where(parser)
+    parser.add_argument(
+        "--by", metavar="KEY", help="keep a task's counts apart by cpu, or by thread whatever that costs"
+    )
+    parser.add_argument(
+        "-o", "--output", default="run.pmu", metavar="FILE", help="the recording (default: run.pmu)"
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="replace an earlier file, and do not keep it as FILE.old"
+    )
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    request = options.request_of(
+        args, resolution_ns=DEFAULT_SLICE_NS, by=parse_by(args.by), threads_if_cheap=True
+    )
+    prepared = prepare(request)
+    from pmuscope.recording.file import RecordingWriter
+
+    with Session(prepared, options.tell) as session:
+        health = session.health
+        file = create_keeping(args.output, force=args.force)
+        try:
+            with (
+                contextlib.closing(RecordingWriter(file, session.layout, health)) as writer,
+                run_progress(
+                    "Recorded", health, args.duration, shown=not request.target.watches_command
+                ) as update,
+            ):
+                for blocks in session.batches():
+                    writer.write(blocks)
+                    update()
+        except OSError as error:
+            raise PmuscopeError(
+                f"Recording to {args.output} stopped after {format_duration(health.duration_ns)}: "
+                f"{error.strerror or error}. What was written still opens. Free some space, or use -o to write elsewhere."
+            ) from None
+        status = session.finish()
+        if args.json:
+            print(health_json(health, output=args.output))
+        else:
+            options.tell(
+                f"recorded {format_duration(health.duration_ns)}. See it with `pmuscope report {args.output}`."
+            )
+            for line in (format_health(health), *health.notes):
+                options.tell(line)
+        return status

@@ -1,0 +1,49 @@
+"""pmuscope report"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from pmuscope.cli import options
+from pmuscope.loading import FORMATS, load
+from pmuscope.views.json_output import JsonReport
+from pmuscope.views.terminal import format_buckets, format_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", default="run.pmu", help="a recording, or another tool's file (default: run.pmu)"
+    )
+    options.add_by(parser)
+    parser.add_argument(
+        "-I",
+        "--interval",
+        type=options.duration("ms"),
+        metavar="TIME",
+        help="also print a timeline with buckets this wide",
+    )
+    options.add_metrics(parser)
+    parser.add_argument("--format", choices=FORMATS, help="the file's format, if it cannot be recognised")
+    parser.add_argument("--slice", metavar="TIME", help="the period of a raw stream")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    results = load(args.file, args.format, slice=args.slice)
+    report = JsonReport() if args.json else None
+    outline = None if report or args.interval else results.outline(args.by)
+    if args.metrics:
+        results.add_metrics(*args.metrics)
+    totals = results.total_rows(args.by)
+    if args.interval:
+        for number, buckets in enumerate(results.buckets(args.interval, args.by)):
+            sys.stdout.write(
+                report.timeline(buckets) if report else format_buckets(buckets, header=number == 0)
+            )
+        sys.stdout.write("" if report else "\n")
+    health = results.health
+    sys.stdout.write(
+        report.end(totals, health) if report else format_report(results.layout, health, totals, outline)
+    )
+    return 0

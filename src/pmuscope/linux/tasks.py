@@ -1,0 +1,59 @@
+"""Threads, processes and cgroups, from /proc."""
+
+import os
+import re
+
+from pmuscope.errors import PmuscopeError
+from pmuscope.linux.sysfs import read_setting
+
+
+def threads_of(pid: int) -> list[int]:
+    try:
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def _status(tid: int, field: str) -> str | None:
+    match = re.search(rf"^{field}:\s*(\S+)", read_setting(f"/proc/{tid}/status") or "", re.MULTILINE)
+    return match[1] if match else None
+
+
+def process_of(tid: int) -> int | None:
+    tgid = _status(tid, "Tgid")
+    return int(tgid) if tgid else None
+
+
+def is_running(tid: int) -> bool:
+    return _status(tid, "State") not in (None, "Z", "X")
+
+
+def name_of(tid: int) -> str | None:
+    return read_setting(f"/proc/{tid}/comm")
+
+
+def family_of(pid: int) -> list[int]:
+    """A process and all its descendants."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        fields = (read_setting(f"/proc/{name}/stat") or "").rpartition(")")[2].split()
+        if fields:
+            children.setdefault(int(fields[1]), []).append(int(name))
+    family = [pid]
+    for member in family:
+        family += children.get(member, ())
+    return family
+
+
+def cgroup_directory(name: str) -> str:
+    """Where a cgroup lies in the hierarchy that has the perf_event controller, which is implicit in v2."""
+    with open("/proc/self/mounts") as file:
+        mounts = [line.split() for line in file]
+    roots = [mount[1] for mount in mounts if mount[2] == "cgroup" and "perf_event" in mount[3].split(",")]
+    roots += [mount[1] for mount in mounts if mount[2] == "cgroup2"]
+    if not roots:
+        raise PmuscopeError("No cgroup file system is mounted. Run `mount -t cgroup2 none /sys/fs/cgroup`.")
+    path = name if f"{name}/".startswith(f"{roots[0]}/") else os.path.join(roots[0], name.lstrip("/"))
+    if not os.path.isdir(path):
+        raise PmuscopeError(f"There is no cgroup {name!r}. Name a directory under {roots[0]}.")
+    return path

@@ -1,0 +1,58 @@
+"""Opening any file that holds counts."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pmuscope.durations import parse_duration
+from pmuscope.errors import FormatError, PmuscopeError, suggestion
+from pmuscope.files import Path
+from pmuscope.run import Run
+
+_HEAD_BYTES = 4096
+
+
+class Format(NamedTuple):
+    opener: str  # "module:callable", imported on use; it takes the path and returns a Source
+    recognises: Callable[[bytes], bool] | None  # from a file's first bytes; None if it must be named
+    takes_slice: bool = False  # the opener also takes slice_ns, which is None unless the user gave it
+
+
+def is_recording(head: bytes) -> bool:
+    return head.startswith(b"\xff\xff\xff\xff")
+
+
+# The first that recognises a file opens it.
+FORMATS = {
+    "pmu": Format("pmuscope.recording.file:Recording", is_recording),
+}
+
+
+def load(path: Path, format: str | None = None, *, slice: str | float | None = None) -> Run:
+    """Open a recording, or another program's file. `format` names a raw stream, and `slice` gives its period."""
+    with open(path, "rb") as file:
+        if not file.seekable():
+            raise FormatError(f"{path} is a pipe, and pmuscope reads a file more than once. Save it first.")
+        head = file.read(_HEAD_BYTES)
+    if not head:
+        raise FormatError(f"{path} is empty.")
+    if format is None:
+        format = next(
+            (name for name, entry in FORMATS.items() if entry.recognises and entry.recognises(head)), None
+        )
+        if format is None:
+            raise FormatError(
+                f"{path} is in no format that pmuscope recognises. Name one with --format: {', '.join(FORMATS)}."
+            )
+    if format not in FORMATS:
+        raise PmuscopeError(
+            f"Unknown format {format!r}.{suggestion(format, FORMATS)} The formats are {', '.join(FORMATS)}."
+        )
+    module, _, name = FORMATS[format].opener.partition(":")
+    options = (
+        {"slice_ns": None if slice is None else parse_duration(slice)} if FORMATS[format].takes_slice else {}
+    )
+    return Run(getattr(importlib.import_module(module), name)(os.fspath(path), **options))

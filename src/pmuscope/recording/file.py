@@ -1,0 +1,157 @@
+"""The .pmu file: an Arrow IPC stream with a row per block of slices. docs/format.md describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pmuscope.errors import FormatError
+from pmuscope.files import Path
+from pmuscope.recording.layout import Health, Layout
+from pmuscope.recording.metadata import LayoutJournal, apply_update
+from pmuscope.recording.slices import Slices
+
+FORMAT_VERSION = 1
+_KEY = b"pmuscope"
+# Times are stored as differences, most of which are 0 or nearly constant and so compress to almost nothing.
+_TIMES = ("channel", "lead_ns", "span_ns", "idle_ns", "unobserved_ns", "gap_at_ns", "gap_ns", "flags")
+_SCHEMA = pa.schema(
+    [
+        ("set", pa.int64()),
+        *((name, pa.list_(pa.int64())) for name in (*_TIMES, "counts")),
+        ("reals", pa.list_(pa.float64())),
+    ]
+)
+
+
+class RecordingWriter:
+    """Appends batches. Each is on its way to the disk when `write` returns, and is readable without the rest."""
+
+    def __init__(self, file: BinaryIO, layout: Layout, health: Health) -> None:
+        self._file = io.BufferedWriter(file, 1 << 20)  # type: ignore[type-var]
+        self._journal, self._health = LayoutJournal(layout), health
+        header = json.dumps({"version": FORMAT_VERSION, **self._journal.update()})
+        options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+        self._stream = pa.ipc.new_stream(self._file, _SCHEMA.with_metadata({_KEY: header}), options=options)
+        self.write([])
+
+    def write(self, blocks: Sequence[Slices]) -> None:
+        sets = _array(np.array([block.set_id for block in blocks], np.int64))
+        encoded = [_encode(block) for block in blocks]
+        lists = [
+            _list_array([parts[column] for parts in encoded], np.float64 if name == "reals" else np.int64)
+            for column, name in enumerate(_SCHEMA.names[1:])
+        ]
+        update = json.dumps({"health": dataclasses.asdict(self._health), **self._journal.update()})
+        batch = pa.RecordBatch.from_arrays([sets, *lists], schema=_SCHEMA)
+        self._stream.write_batch(batch, custom_metadata={_KEY: update})
+        self._file.flush()
+
+    def close(self) -> None:
+        with self._file:
+            self._stream.close()
+
+
+def _encode(block: Slices) -> list[NDArray[Any]]:
+    lead = block.start_ns.copy()
+    lead[1:] -= block.end_ns[:-1]
+    span = block.end_ns - block.start_ns
+    values, nothing = block.values.ravel(), lead[:0]
+    return [
+        *(block.channel, lead, span, span - block.enabled_ns, block.enabled_ns - block.running_ns),
+        *(block.gap_at_ns, block.gap_ns, block.flags),
+        *((nothing, values) if values.dtype.kind == "f" else (values, nothing)),
+    ]
+
+
+def _array(values: NDArray[Any]) -> pa.Array:
+    # pa.array() would import pandas, where that is installed, to ask whether this is a Series.
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def _list_array(parts: list[NDArray[Any]], dtype: type) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, parts)], dtype=np.int32)
+    values = _array(np.concatenate([np.empty(0, dtype), *parts], dtype=dtype))
+    return pa.Array.from_buffers(
+        pa.list_(values.type), len(parts), [None, pa.py_buffer(offsets)], children=[values]
+    )
+
+
+class Recording:
+    """A .pmu file as a source. One that was cut off gives every whole batch, and is not `health.complete`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.layout, self.health = Layout(), Health()
+        self._batches_applied = 0
+        with pa.OSFile(str(path)) as file:
+            try:
+                schema = pa.ipc.open_stream(file).schema
+                header = json.loads((schema.metadata or {})[_KEY])
+                version = header["version"]
+            except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError):
+                raise FormatError(f"{path} is not a pmuscope recording, or ends inside its header.") from None
+        if version != FORMAT_VERSION:
+            raise FormatError(f"{path} has format version {version}. Upgrade pmuscope to read it.")
+        if not schema.equals(_SCHEMA):
+            raise FormatError(f"{path} is damaged: its columns are not those of a recording.")
+        try:
+            apply_update(header, self.layout, self.health)
+        except ValueError as error:
+            raise FormatError(f"{path} is damaged: {error}.") from None
+
+    def blocks(self) -> Iterator[Slices]:
+        with pa.OSFile(str(self._path)) as file:
+            stream = pa.ipc.open_stream(file)
+            for number in range(1 << 62):
+                try:
+                    batch, metadata = stream.read_next_batch_with_custom_metadata()
+                    batch.validate(full=True)
+                    if number == self._batches_applied:
+                        apply_update(json.loads(metadata[_KEY]), self.layout, self.health)
+                        self._batches_applied += 1
+                    blocks = self._decode(batch)
+                except StopIteration:
+                    break
+                except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError):
+                    self.health.complete = False
+                    self.health.note(f"The file is cut off or damaged after {number} batches.")
+                    break
+                yield from blocks
+
+    def _decode(self, batch: pa.RecordBatch) -> list[Slices]:
+        columns = [
+            (_numbers(column.offsets).tolist(), _numbers(column.values)) for column in batch.columns[1:]
+        ]
+        blocks = []
+        for row, set_id in enumerate(_numbers(batch.column(0)).tolist()):
+            *times, counts, reals = (values[offsets[row] : offsets[row + 1]] for offsets, values in columns)
+            channel, lead, span, idle, unobserved, gap_at, gap, flags = times
+            if not 0 <= set_id < len(self.layout.sets) or len(set(map(len, times))) > 1:
+                raise ValueError("a block does not match the layout")
+            if not len(channel):
+                continue
+            end, enabled = np.cumsum(lead + span), span - idle
+            running = enabled - unobserved
+            lowest = min(column.min() for column in (channel, span, running, unobserved, gap_at, gap))
+            if lowest < 0 or channel.max() >= len(self.layout.channels):
+                raise ValueError("a slice is impossible")
+            values = (reals if len(reals) else counts).reshape(len(self.layout.sets[set_id]), len(channel))
+            blocks.append(
+                Slices(
+                    set_id, channel, end - span, end, enabled, running, gap_at, gap, flags, values
+                ).by_channel()
+            )
+        return blocks
+
+
+def _numbers(array: pa.Array) -> NDArray[Any]:
+    dtype = np.dtype({"int32": "i4", "int64": "i8", "double": "f8"}[str(array.type)])
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)

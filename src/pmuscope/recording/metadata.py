@@ -1,0 +1,82 @@
+"""A recording's layout and health as JSON: all of it in the header, and with each batch what has changed."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, TypeVar
+
+from pmuscope.recording.layout import EventInfo, Health, Layout, MetricInfo
+
+_Record = TypeVar("_Record", EventInfo, MetricInfo, Health)
+_TABLES = ("events", "sets", "channels", "metrics")
+_FIELD_TYPES: dict[str, Any] = {
+    "str": str,
+    "bool": bool,
+    "int": int,
+    "float": int | float,
+    "int | None": int | None,
+    "list[str]": list,
+}
+
+
+class LayoutJournal:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._told: dict[str, Any] = dict.fromkeys(_TABLES, 0)
+
+    def update(self) -> dict[str, Any]:
+        """New rows of each table, and the other fields that have changed."""
+        update: dict[str, Any] = {}
+        for name in _TABLES:
+            table = getattr(self._layout, name)
+            if rows := table[self._told[name] :]:
+                update[name] = [vars(row) if dataclasses.is_dataclass(row) else row for row in rows]
+                self._told[name] = len(table)
+        for name in ("start_ns", "wall_start_ns", "topology", "about"):
+            value = getattr(self._layout, name)
+            if self._told.get(name) != value:
+                update[name] = self._told[name] = dict(value) if isinstance(value, dict) else value
+        return update
+
+
+def apply_update(update: Any, layout: Layout, health: Health) -> None:
+    """The reverse of LayoutJournal.update. Raises ValueError if the JSON is not of that form."""
+    try:
+        layout.events += [_record(EventInfo, row) for row in update.get("events", ())]
+        layout.metrics += [_record(MetricInfo, row) for row in update.get("metrics", ())]
+        layout.channels += [_keys(row) for row in update.get("channels", ())]
+        for events in update.get("sets", ()):
+            _require(
+                events and all(type(event) is int and 0 <= event < len(layout.events) for event in events)
+            )
+            layout.add_set(events)
+        layout.topology |= {int(cpu): _keys(keys) for cpu, keys in update.get("topology", {}).items()}
+        layout.about |= update.get("about", {})
+        for name in ("start_ns", "wall_start_ns"):
+            if update.get(name) is not None:
+                _require(type(update[name]) is int and abs(update[name]) < 1 << 63)
+                setattr(layout, name, update[name])
+        if "health" in update:
+            vars(health).update(vars(_record(Health, update["health"])))
+            _require(all(isinstance(note, str) for note in health.notes))
+    except (TypeError, AttributeError) as error:
+        raise ValueError("its description is malformed") from error
+
+
+def _record(kind: type[_Record], row: dict[str, Any]) -> _Record:
+    """Fields that this release does not know are left out."""
+    fields = [field for field in dataclasses.fields(kind) if field.name in row]
+    _require(all(isinstance(row[field.name], _FIELD_TYPES[str(field.type)]) for field in fields))
+    return kind(**{field.name: row[field.name] for field in fields})
+
+
+def _keys(row: dict[str, Any]) -> dict[str, int | str]:
+    _require(
+        all(isinstance(value, str) or (type(value) is int and abs(value) < 1 << 63) for value in row.values())
+    )
+    return row
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("its description is malformed")

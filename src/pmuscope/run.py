@@ -1,0 +1,126 @@
+"""A run's results, from any source of slices."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pmuscope.analysis.estimate import Estimator
+from pmuscope.analysis.grouping import By, Grouping
+from pmuscope.analysis.summary import Summary
+from pmuscope.analysis.timeline import Buckets, Timeline
+from pmuscope.analysis.totals import Sums, Totals, compute_totals
+from pmuscope.durations import parse_duration
+from pmuscope.recording.layout import Health, Layout, Source
+from pmuscope.recording.slices import Slices
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_VALUES_PER_STRETCH = 1 << 19
+
+
+class Run:
+    """What `pmuscope.load` returns. Files are read block by block, so memory follows the result's size.
+
+    `by` is a key such as "cpu", or several: "host,socket". Times are nanoseconds from the start of the run.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._sums: Sums | None = None
+        self._earliest_from_ns: list[int] = []  # for each block, the earliest start in it or any later one
+
+    @property
+    def layout(self) -> Layout:
+        self._read_once()
+        return self.source.layout
+
+    @property
+    def health(self) -> Health:
+        """Slices due and delivered, losses, throttling, pmuscope's own CPU time, and notes."""
+        self._read_once()
+        return self.source.health
+
+    def totals(self, by: By = None) -> pa.Table:
+        """A row per event or metric and group: name, value, low, high, coverage, unit, the key, quality, note."""
+        from pmuscope.analysis.tables import totals_table
+
+        return totals_table(self.total_rows(by))
+
+    def timeline(self, interval: str | float = "10ms", by: By = None) -> pa.Table:
+        """A row per bucket: time_ns, name, value, coverage, the key, low, high. A bare number is milliseconds."""
+        import pyarrow as pa
+
+        from pmuscope.analysis.tables import timeline_table
+
+        stretches = self.buckets(parse_duration(interval), by, held_at_once=True)
+        return pa.concat_tables(map(timeline_table, stretches))
+
+    def slices(self) -> pa.Table:
+        """The raw data, a row per slice and event: start_ns, end_ns, running_ns, pmu, cpu, name, count, and more."""
+        import pyarrow as pa
+
+        from pmuscope.analysis.tables import SliceTables
+
+        tables = SliceTables(self.layout)
+        blocks = itertools.chain([None], self.source.blocks())
+        return pa.concat_tables(map(tables.table, blocks), promote_options="permissive")
+
+    def add_metrics(self, *metrics: str) -> Run:
+        """Also give these metrics, named as for -M, from the events that were recorded. Returns the run itself."""
+        from pmuscope.events.metrics import metrics_for_recording
+
+        wanted = metrics_for_recording(list(metrics), self.layout)
+        known = {metric.name for metric in self.layout.metrics}
+        self.layout.metrics += [metric for metric in wanted if metric.name not in known]
+        return self
+
+    def total_rows(self, by: By = None) -> Totals:
+        """As `totals`, in plain Python values."""
+        return compute_totals(self._read_once(), self.source.health, by)
+
+    def outline(self, by: By = None) -> Timeline:
+        """A timeline of a few dozen buckets. Asked for first, it is made in the same pass as the totals."""
+        summary = Summary(self.source.layout)
+        outline = summary.add_outline(by)
+        self._read(summary)
+        return outline
+
+    def buckets(self, width_ns: int, by: By = None, *, held_at_once: bool = False) -> Iterator[Buckets]:
+        """The timeline in consecutive stretches, at least one, each as soon as no later block can touch it."""
+        sums, layout = self._read_once(), self.source.layout
+        grouping = Grouping(layout, by, final=True)
+        grouping.of_channels()
+        timeline, estimator = Timeline(sums, grouping, width_ns), Estimator(layout)
+        if held_at_once:
+            timeline.refuse_too_many(self.source.health.duration_ns // width_ns)
+        stretch = max(_VALUES_PER_STRETCH // max(len(grouping.keys) * len(layout.events), 1), 1)
+        # A file that is still being written may have more blocks by now.
+        for settled_ns, block in zip(self._earliest_from_ns, self.source.blocks(), strict=False):
+            while timeline.pending(settled_ns - layout.start_ns) >= stretch:
+                yield timeline.take(stretch)
+            for estimated in estimator.estimate(block):
+                timeline.add(estimated)
+        while timeline.pending() > stretch:
+            yield timeline.take(stretch)
+        yield timeline.take(timeline.pending())
+
+    def _read_once(self) -> Sums:
+        return self._sums or self._read(Summary(self.source.layout))
+
+    def _read(self, summary: Summary) -> Sums:
+        earliest_ns: list[int] = []
+
+        def noted(block: Slices) -> Slices:
+            earliest_ns.append(int(block.start_ns.min(initial=1 << 62)))
+            return block
+
+        summary.add(map(noted, self.source.blocks()))
+        self._earliest_from_ns = list(itertools.accumulate(reversed(earliest_ns), min))[::-1]
+        self._sums = summary.sums
+        return summary.sums
+
+    def __repr__(self) -> str:
+        return f"<pmuscope.Run of {len(self.source.layout.events)} events>"
