@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,9 +26,20 @@ def is_recording(head: bytes) -> bool:
     return head.startswith(b"\xff\xff\xff\xff")
 
 
+def is_perf_stat(head: bytes) -> bool:
+    run_time_and_share = rb"(\D{1,8})\d+\1(\d\d?[.,]\d\d?|100([.,]00?)?)(\1|\W*$)"
+    marks = rb'"counter-value"|^# started on|Performance counter stats|' + run_time_and_share
+    return b"\0" not in head and bool(re.search(marks, head, re.MULTILINE))
+
+
 # The first that recognises a file opens it.
 FORMATS = {
     "pmu": Format("pmuscope.recording.file:Recording", is_recording),
+    "oa": Format(  # i915's version record, or xe's
+        "pmuscope.gpu.intel.recording:OaRecording",
+        lambda head: head.startswith((b"\0\0\1\0\0\0\x10\0", b"\4\0\0\0\0\0\x10\0")),
+    ),
+    "perf-stat": Format("pmuscope.formats.perf_stat:PerfStatFile", is_perf_stat),
 }
 
 

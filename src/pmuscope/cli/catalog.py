@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH_OR_URL",
         nargs="?",
         default=PINNED_RELEASE,
-        help="a kernel tree, or a kernel or perf source tarball (default: %(default)s)",
+        help="a kernel tree, or a kernel or perf source tarball (default: %(default)s); "
+        "for Intel's GPUs, an IGT or Mesa tree or a folder of oa-*.xml files",
     )
     show = actions.add_parser("show", help="say where the catalog came from, and what it has for this CPU")
     for action in (add, show):
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.action == "add" and _add_gpu_metric_sets(args):
+        return 0
     added = _add(args.source) if args.action == "add" else {}
     catalog = Resolver().catalog
     if args.json:
@@ -39,6 +42,17 @@ def run(args: argparse.Namespace) -> int:
     if advice := catalog.advice().strip():
         print(advice)
     return 0
+
+
+def _add_gpu_metric_sets(args: argparse.Namespace) -> bool:
+    """Whether the source was Intel's GPU metric sets, which are kept beside the CPUs' catalog."""
+    from pmuscope.gpu.intel import metric_sets
+
+    if paths := metric_sets.find_files(args.source):
+        counts = metric_sets.add_files(paths)
+        text = f"Added {sum(counts.values()):,} Intel GPU metric sets, for {', '.join(counts)}."
+        print(json.dumps({"gpu_metric_sets": counts}) if args.json else text)
+    return bool(paths)
 
 
 def _add(source: str) -> dict[str, int]:

@@ -31,6 +31,7 @@ class Operand(NamedTuple):
     name: str
     scale: float  # of its values as they are shown
     wanted_scale: float  # of the event as the formula spells it
+    units_are_known: bool = True  # its channels tell its PMUs apart
 
 
 class Surroundings(Protocol):
@@ -45,6 +46,9 @@ class Surroundings(Protocol):
 
     def per_package(self, key: str, event_names: Sequence[str]) -> float | None:
         """The cores or CPUs in a package, if the events are all uncore and so have none of their own."""
+
+    def advice(self) -> str:
+        """A sentence on why a vendor's name may be unknown, or nothing."""
 
     def explain(self, metric: str, lacking: dict[str, EventError]) -> str:
         """Why the metric cannot be had, and what to do."""
@@ -89,8 +93,8 @@ class Inliner:
             wanted = [(name, self._best(self._definitions.named(name))) for name in members]
         if not wanted:
             raise EventError(
-                f"Unknown metric {text[:80]!r}.{suggestion(text, self._definitions.all_names())} `pmuscope list` "
-                f"shows them, and -M name=formula defines one.{self._surroundings.catalog.advice()}"
+                f"Unknown metric {text[:80]!r}.{suggestion(text, self._definitions.all_names())} "
+                "`pmuscope list` shows them, and -M name=formula defines one." + self._surroundings.advice()
             )
         if all(self.lacking(one) for _, definitions in wanted for one in definitions):
             raise EventError(self._surroundings.explain(text, self.lacking(wanted[0][1][0])))
@@ -175,10 +179,12 @@ class Inliner:
         if leaf.kind == "has_event":
             return Expression.constant(1)
         if leaf.kind == "source_count":
+            if not all(one.units_are_known for one in operands):
+                return self._lack(leaf.key, EventError("perf added the units up. Give it --no-merge."))
             return Expression.total([Expression.of(Leaf(leaf.kind, one.name)) for one in operands])
         # Vendors' formulas are over raw counts. A user's are over the values that the tables show.
         is_raw = definition.origin in ("catalog", "built-in")
-        factors = {name: (1 if is_raw else wanted) / (scale or 1) for name, scale, wanted in operands}
+        factors = {one.name: (1 if is_raw else one.wanted_scale) / (one.scale or 1) for one in operands}
         return Expression.total([Expression.of(Leaf("name", name)).times(by) for name, by in factors.items()])
 
     def _referred_to(self, name: str, definition: Definition) -> list[Definition]:

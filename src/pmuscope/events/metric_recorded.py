@@ -16,6 +16,7 @@ from pmuscope.events.catalog_cpuid import read_cpu_id
 from pmuscope.events.metric_definitions import BUILT_IN, Definition, Definitions, parse_metric_lists
 from pmuscope.events.metric_inlining import Inliner, Operand
 from pmuscope.events.pmus import family_of
+from pmuscope.events.resolver import UnknownName
 from pmuscope.events.syntax import MODIFIERS, parse_number, parse_terms
 from pmuscope.linux.sysfs import Sysfs
 from pmuscope.recording.layout import EventInfo, Layout, MetricInfo
@@ -64,8 +65,10 @@ class _Recording:
     """The surroundings of metrics that are asked for afterwards."""
 
     def __init__(self, layout: Layout) -> None:
-        recorded_id = None if os.environ.get("PERF_CPUID") else layout.about.get("cpuid")
-        self.catalog = Catalog(_spell_cpu_id(str(recorded_id)) if recorded_id else read_cpu_id(Sysfs()))
+        cpu_id = os.environ.get("PERF_CPUID") or _spell_cpu_id(str(layout.about.get("cpuid") or ""))
+        # This machine's model is then only a guess: good for matching vendors' names, but not raw codes.
+        self._model_is_sure = bool(cpu_id) or layout.about.get("host") == os.uname().nodename
+        self.catalog = Catalog(cpu_id or read_cpu_id(Sysfs()))
         self._layout = layout
         self._events = {event.name: event for event in reversed(layout.events)}
         self._by_terms: dict[frozenset[tuple[str, object]], list[tuple[_Meaning, EventInfo]]] = {}
@@ -95,8 +98,14 @@ class _Recording:
         else:
             found = next(filter(None, (self._find(one, definition) for one in self._meanings(name))), [])
         if not found:
-            raise EventError(suggestion(name, self._events))
-        return [Operand(event.name, event.scale, event.scale) for event in found]
+            raise UnknownName(lambda: suggestion(name, self._events))
+        is_merged = self._layout.about.get("source") == "perf stat" and not self._has_units(found)
+        return [Operand(event.name, event.scale, event.scale, not is_merged) for event in found]
+
+    def _has_units(self, events: list[EventInfo]) -> bool:
+        """Whether perf printed each unit apart, under a name of its own or with its PMU in brackets."""
+        pmus = [str(keys.get("pmu", "")) for keys in self._layout.channels]
+        return len(events) > 1 or ("/" not in events[0].name and any(family_of(one) != one for one in pmus))
 
     def _find(self, wanted: _Meaning, definition: Definition) -> list[EventInfo]:
         """The recorded events with this meaning: one, or one for each unit of a family."""
@@ -120,8 +129,8 @@ class _Recording:
         """The event as it is written, and then as its encoding if the catalog knows that."""
         if match := re.fullmatch(r"([^/]+)/([^/]*)/:?(\w*)", text):
             pmu, term_text, letters = match[1].lower().removeprefix("uncore_"), match[2], match[3]
-        elif match := re.fullmatch(rf"(.+?)(?::([{MODIFIERS}]+))?(?: \[(\w+)\])?", text, re.DOTALL):
-            pmu, term_text, letters = (match[3] or "").removeprefix("uncore_"), match[1], match[2] or ""
+        elif match := re.fullmatch(rf"(.+?)(?::([{MODIFIERS}]+))?", text, re.DOTALL):
+            pmu, term_text, letters = "", match[1], match[2] or ""
         else:
             return []
         modifiers = _COUNTING_MODIFIERS & set(letters)
@@ -134,7 +143,9 @@ class _Recording:
             fields = {"event": code & 0xFF, "umask": code >> 8} if is_x86 else {"event": code}
             pmu, terms = pmu or CORE, [(name, str(value)) for name, value in fields.items()]
         meanings = [_Meaning(pmu, _normal(terms), modifiers)]
-        for place, alias in self.catalog.events_named(terms[0][0]) if terms else ():
+        word = terms[0][0] if terms and self._model_is_sure else ""
+        names = [word, *(vendors for vendors, usual in _GENERIC_NAMES.items() if usual == word)]
+        for place, alias in (entry for name in names for entry in self.catalog.events_named(name)):
             home = place.pmu.removeprefix("uncore_")
             if not pmu or home in (CORE, pmu, family_of(pmu)):
                 meanings.append(
@@ -156,10 +167,13 @@ class _Recording:
             {k.get("socket") for k in cpus.values()}
         )
 
+    def advice(self) -> str:
+        if self._model_is_sure or self.catalog.source is None:
+            return self.catalog.advice()
+        return " If the file is from another model of CPU, name it, as in PERF_CPUID=GenuineIntel-6-8F-4."
+
     def explain(self, metric: str, lacking: dict[str, EventError]) -> str:
-        if not all(name.startswith("#") for name in lacking):
-            lacking = {name: error for name, error in lacking.items() if not name.startswith("#")}
-        hint = str(next(iter(lacking.values()))).strip() or f"Record with -M {metric}."
+        hint = str(next(iter(lacking.values()))).strip() or f"Record with -M {metric}.{self.advice()}"
         return f"The metric {metric} needs what this file did not record: {', '.join(lacking)}. {hint}"
 
 

@@ -165,6 +165,9 @@ class _Machine:
         packages = {keys["socket"] for keys in cpus.values()}
         return len({keys.get(key, cpu) for cpu, keys in cpus.items()}) / len(packages) if cpus else None
 
+    def advice(self) -> str:
+        return self.catalog.advice()
+
     def explain(self, metric: str, lacking: dict[str, EventError]) -> str:
         return f"The metric {metric} needs {', '.join(lacking)}. {next(iter(lacking.values()))}"
 

@@ -35,7 +35,7 @@ _BREAKPOINT = re.compile(r"mem:([^/:]*)(?:/(\d+))?(?::([rwx]+))?(?:/([^/]*)/)?:?
 _ACCESS = {"r": abi.HW_BREAKPOINT_R, "w": abi.HW_BREAKPOINT_W, "x": abi.HW_BREAKPOINT_X}
 
 
-class _UnknownName(EventError):
+class UnknownName(EventError):
     """Its message is made on demand: metrics try many names, and finding what was meant is slow."""
 
     def __init__(self, explain: Callable[[], str]) -> None:
@@ -101,7 +101,7 @@ class Resolver:
         if not colon or not set(modifiers) - set(MODIFIERS) or name.lower() in generic.SPELLINGS:
             if events := self._named(name):
                 return [replace(event, name=event.name + colon + modifiers) for event in events], modifiers
-            raise _UnknownName(lambda: self._explain_unknown(name))
+            raise UnknownName(lambda: self._explain_unknown(name))
         tracepoint, colon, modifiers = modifiers.partition(":")
         return self._tracepoints(name, tracepoint, colon + modifiers), modifiers
 
@@ -178,7 +178,7 @@ class Resolver:
         if self.catalog.events_named(word) and (events := self._named(word)):
             return [replace(events[0], name=name)]
         known = {name for pmu in self.pmus for name in (pmu.name, pmu.family)}
-        raise _UnknownName(
+        raise UnknownName(
             lambda: (
                 f"This machine has no PMU named {word!r}.{suggestion(word, known)} "
                 "`pmuscope list` shows them."
