@@ -17,7 +17,7 @@ ENGINE_MODULES: dict[str, str] = {}
 
 # Events and metrics written PREFIX/…/ go to this module, beside the others. For `pmuscope list PREFIX…` it also has
 #     list_device(pattern: str) -> list[dict]   with the keys name, kind, pmu, unit and description
-PREFIX_MODULES: dict[str, str] = {}
+PREFIX_MODULES: dict[str, str] = {"oa": "pmuscope.gpu.intel.device", "cuda": "pmuscope.gpu.nvidia.device"}
 
 
 class DevicePlan(Protocol):

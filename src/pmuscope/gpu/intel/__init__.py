@@ -1,0 +1,1 @@
+"""Intel's Observation Architecture (OA): recordings, metric sets and live streams."""

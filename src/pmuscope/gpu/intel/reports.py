@@ -1,0 +1,147 @@
+"""The layouts of OA reports, the records that carry them, and the differences between adjacent reports."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pmuscope.errors import FormatError
+from pmuscope.recording.slices import Ints
+
+Words = NDArray[np.uint32]
+
+RECORD_HEADER = struct.Struct("<I2xH")  # type, and size with this header
+SAMPLE, REPORT_LOST, BUFFER_LOST = 1, 2, 3
+TIME, CLOCK = 0, 1  # rows of a format's counters; Haswell has no CLOCK
+_TILE = 256  # reports transposed at a time, so that they stay in the processor's nearest cache
+
+
+class Counter(NamedTuple):
+    name: str  # as Intel's equations read it: "A7", "GPU_TIME0"
+    offset: int  # of the low 32 bits
+    bits: int = 32
+    high_offset: int = 0
+
+    @property
+    def event_name(self) -> str:
+        return f"oa/{self.name.removesuffix('0') if self.name.startswith('GPU') else self.name}/"
+
+
+@dataclass(frozen=True)
+class ReportFormat:
+    name: str
+    size: int
+    context_offset: int | None
+    counters: tuple[Counter, ...]
+    i915_id: int | None = None
+    xe_file_id: int | None = None
+    xe_stream_id: int | None = None
+
+    def deltas(self, columns: Words) -> Ints:
+        """[counter, pair] from [word, report]. Counters run freely, so each wraps at its own width."""
+        deltas = np.empty((len(self.counters), columns.shape[1] - 1), np.int64)
+        wide = np.zeros(columns.shape[1], np.int64)
+        for row, counter in zip(deltas, self.counters, strict=True):
+            low = columns[counter.offset // 4]
+            if counter.bits == 32:
+                np.subtract(low[1:], low[:-1], out=row, dtype=np.uint32)
+                continue
+            word, byte = divmod(counter.high_offset, 4)
+            np.left_shift(columns[word] >> 8 * byte, 32, out=wide, dtype=np.int64)
+            wide |= low
+            np.subtract(wide[1:], wide[:-1], out=row)
+            if counter.bits < 64:
+                row &= (1 << counter.bits) - 1
+        return deltas
+
+
+def transposed(first: Words, reports: Words) -> Words:
+    """[word, report] for one report followed by many."""
+    columns = np.empty((len(first), len(reports) + 1), np.uint32)
+    columns[:, 0] = first
+    for at in range(0, len(reports), _TILE):
+        columns[:, at + 1 : at + 1 + _TILE] = reports[at : at + _TILE].T
+    return columns
+
+
+def _bank(name: str, offset: int, count: int, wide: Iterable[int] = ()) -> list[Counter]:
+    """32-bit counters in a row. Those in `wide` have eight more bits, in a table further on."""
+    wide = set(wide)
+    return [Counter(f"{name}{i}", offset + 4 * i, 40 if i in wide else 32, 160 + i) for i in range(count)]
+
+
+def _u64(name: str, offset: int) -> Counter:
+    return Counter(name, offset, 64, offset + 4)
+
+
+_HEADER_32 = (Counter("GPU_TIME0", 4), Counter("GPU_CLOCK0", 12))
+_HEADER_64 = (_u64("GPU_TIME0", 8), _u64("GPU_CLOCK0", 24))
+_B8_C8 = (*_bank("B", 192, 8), *_bank("C", 224, 8))
+_A38 = (*_bank("A", 16, 37, wide=[*range(4, 24), *range(28, 32)]), Counter("A37", 184))
+_MPEC8 = (*_bank("A", 32, 8), *_bank("B", 64, 8), *_bank("C", 96, 8))
+_PEC64 = tuple(_u64(f"PEC{i}", 32 + 8 * i) for i in range(64))
+
+A45 = ReportFormat("A45_B8_C8", 256, None, (_HEADER_32[TIME], *_bank("A", 12, 45), *_B8_C8), 5)
+A32U40 = ReportFormat(
+    "A32u40_A4u32_B8_C8", 256, 8, (*_HEADER_32, *_bank("A", 16, 36, wide=range(32)), *_B8_C8), 10, 4, 0x500
+)
+A24U40 = ReportFormat("A24u40_A14u32_B8_C8", 256, 8, (*_HEADER_32, *_A38, *_B8_C8), 12, 6, 0x500)
+MPEC8 = ReportFormat("MPEC8u32_B8_C8", 128, 16, (*_HEADER_64, *_MPEC8), 14, 10, 0x204)
+PEC64 = ReportFormat("PEC64u64", 576, 16, (*_HEADER_64, *_PEC64), None, 11, 0x010105)
+FORMATS = (A45, A32U40, A24U40, MPEC8, PEC64)
+
+
+class Record(NamedTuple):
+    """Anything in a stream that is not a report."""
+
+    type: int
+    position: int  # how many reports came before it
+    payload: bytes = b""
+
+
+class Batch(NamedTuple):
+    reports: Words  # [report, word]
+    records: list[Record]
+
+
+def split_records(data: memoryview, report_size: int) -> tuple[Batch, int]:
+    """The whole records at the start of `data`, and their length. The reports may be a view of `data`."""
+    stride = RECORD_HEADER.size + report_size
+    runs: list[Words] = []
+    records: list[Record] = []
+    at = position = 0
+    while at + RECORD_HEADER.size <= len(data):
+        kind, size = RECORD_HEADER.unpack_from(data, at)
+        if size != stride if kind == SAMPLE else size < RECORD_HEADER.size:
+            raise FormatError(f"a record of type {kind} has the impossible size {size}")
+        if at + size > len(data):
+            break
+        if kind == SAMPLE:
+            runs.append(_run_of_reports(data[at:], stride))
+            position += len(runs[-1])
+            at += len(runs[-1]) * stride
+        else:
+            records.append(Record(kind, position, bytes(data[at + RECORD_HEADER.size : at + size])))
+            at += size
+    reports = (
+        runs[0] if len(runs) == 1 else np.concatenate([np.empty((0, report_size // 4), np.uint32), *runs])
+    )
+    return Batch(reports, records), at
+
+
+def _run_of_reports(data: memoryview, stride: int) -> Words:
+    """The reports up to the first record with another header. The search widens, so a short run is cheap."""
+    rows = np.frombuffer(data, np.uint32, len(data) // stride * stride // 4).reshape(-1, stride // 4)
+    headers = rows.view(np.uint64)[:, 0]
+    count = 1
+    while count < len(rows):
+        differs = headers[count : count * 64] != headers[0]
+        if differs.any():
+            return rows[: count + int(differs.argmax()), 2:]
+        count *= 64
+    return rows[:, 2:]
