@@ -35,6 +35,11 @@ def is_perf_stat(head: bytes) -> bool:
 # The first that recognises a file opens it.
 FORMATS = {
     "pmu": Format("pmuscope.recording.file:Recording", is_recording),
+    "perf-data": Format(
+        "pmuscope.formats.perfdata.source:open_perf_data",
+        lambda head: head.startswith((b"PERFILE2", b"2ELIFREP", b"PERFFILE")),
+    ),
+    "pmcu": Format("pmuscope.formats.pmcu:open_raw", None, takes_slice=True),
     "oa": Format(  # i915's version record, or xe's
         "pmuscope.gpu.intel.recording:OaRecording",
         lambda head: head.startswith((b"\0\0\1\0\0\0\x10\0", b"\4\0\0\0\0\0\x10\0")),

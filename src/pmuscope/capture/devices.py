@@ -13,7 +13,7 @@ from pmuscope.capture.engine import Engine
 from pmuscope.recording.layout import Health, Layout
 
 # `--engine NAME` hands this module all of -e and -M.
-ENGINE_MODULES: dict[str, str] = {}
+ENGINE_MODULES: dict[str, str] = {"pmcu": "pmuscope.capture.pmcu.engine"}
 
 # Events and metrics written PREFIX/…/ go to this module, beside the others. For `pmuscope list PREFIX…` it also has
 #     list_device(pattern: str) -> list[dict]   with the keys name, kind, pmu, unit and description

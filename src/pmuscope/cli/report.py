@@ -26,10 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_metrics(parser)
     parser.add_argument("--format", choices=FORMATS, help="the file's format, if it cannot be recognised")
     parser.add_argument("--slice", metavar="TIME", help="the period of a raw stream")
+    parser.add_argument(
+        "--dump", action="store_true", help="print the raw layout of perf.data or a PMCU stream"
+    )
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.dump:
+        from pmuscope.formats.dump import dump
+
+        sys.stdout.writelines(dump(args.file, args.format))
+        return 0
     results = load(args.file, args.format, slice=args.slice)
     report = JsonReport() if args.json else None
     outline = None if report or args.interval else results.outline(args.by)

@@ -1,6 +1,6 @@
 """Turning running counts into differences, for many counters at once and from one batch to the next."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,15 @@ def sort_by(keys: Sequence[NDArray[Any]]) -> tuple[Ints, Ints]:
         ordered = key[order]
         changes[1:] |= ordered[1:] != ordered[:-1]
     return order, np.flatnonzero(changes)
+
+
+def channels_of(keys: Sequence[NDArray[Any]], channel: Callable[..., int]) -> Ints:
+    """The channel of each row. `channel` is called once with each combination of keys that occurs."""
+    order, firsts = sort_by(keys)
+    found = [channel(*key) for key in distinct(keys, order[firsts])]
+    channels = np.empty(len(order), np.int64)
+    channels[order] = np.repeat(found, np.diff(firsts, append=len(order)))
+    return channels
 
 
 def distinct(keys: Sequence[NDArray[Any]], rows: Ints) -> list[tuple[int, ...]]:

@@ -39,12 +39,12 @@ def pmu_name(event: FileEvent, header: Header) -> str:
     return header.pmu_names.get(kind) or _FIXED_PMUS.get(kind, f"type{kind}")
 
 
-def event_info(event: FileEvent, header: Header, note: str = "") -> EventInfo:
+def event_info(event: FileEvent, header: Header) -> EventInfo:
     """Clocks stay in nanoseconds, as when pmuscope counts them, whatever perf would have shown."""
     name = event_name(event, header)
     if event.attr.type == abi.TYPE_SOFTWARE and event.attr.config in generic.CLOCKS:
-        return EventInfo(name, "ns", note=note)
-    return EventInfo(name, event.unit, event.scale, note=note)
+        return EventInfo(name, "ns")
+    return EventInfo(name, event.unit, event.scale)
 
 
 def is_placeholder(event: FileEvent) -> bool:
@@ -56,7 +56,7 @@ def topology_keys(header: Header) -> dict[int, dict[str, Key]]:
     """The file's topology, with dies and cores named as in linux/topology.py."""
     topology: dict[int, dict[str, Key]] = {}
     for cpu, ids in header.topology.items():
-        topology[cpu] = keys = dict(ids)
+        keys = topology[cpu] = dict[str, Key](ids)
         if "socket" in ids:
             keys["die"] = f"S{ids['socket']}-D{ids.get('die', 0)}"
             keys["core"] = f"{keys['die']}-C{ids['core']}"

@@ -138,9 +138,9 @@ class SampleDecoder:
         read_at = _offset_of(None, attr.sample_type)
         chain_bytes = 8 * bool(attr.sample_type & abi.SAMPLE_CALLCHAIN)
         if not attr.sample_type & abi.SAMPLE_READ:
-            rows = self._whole(records, read_at + chain_bytes)
-            if len(whole := records.take(rows)):
-                yield Samples(whole, events[rows], attr.sample_type, read_at)
+            kept = self._whole(records, read_at + chain_bytes)
+            if len(whole := records.take(kept)):
+                yield Samples(whole, events[kept], attr.sample_type, read_at)
             return
         records = records.take(self._whole(records, read_at + 8))
         grouped = attr.read_format & abi.FORMAT_GROUP

@@ -1,0 +1,1 @@
+"""HiSilicon's Performance Monitor Control Unit, which switches and reads core events in hardware."""
