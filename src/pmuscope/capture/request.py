@@ -12,7 +12,7 @@ from pmuscope.capture.target import Places, Target
 from pmuscope.capture.threads import can_split
 from pmuscope.capture.timers import Limits
 from pmuscope.capture.trial import TrialBudget
-from pmuscope.errors import AccessError, PmuscopeError
+from pmuscope.errors import AccessError, EventError, PmuscopeError
 from pmuscope.events import generic
 from pmuscope.events.model import Event
 from pmuscope.events.resolver import NO_CORE_PMU, Resolver
@@ -40,6 +40,7 @@ class Request:
     duration_ns: int | None = None
     split_by_thread: bool | None = False  # None: if that is cheap
     sysfs: Sysfs = field(default_factory=Sysfs)
+    in_regions: bool = False  # for Counters: Prepared.devices then holds each device's RegionPlan
 
 
 @dataclass
@@ -120,7 +121,8 @@ def event_infos(plan: Plan, target: Target) -> list[EventInfo]:
 def _hit_cost_ns(event: Event) -> int:
     """Upper bounds. A watchpoint's trap is dearest in a virtual machine."""
     costs_ns = {abi.TYPE_SOFTWARE: 150, abi.TYPE_TRACEPOINT: 150, abi.TYPE_BREAKPOINT: 30_000}
-    return costs_ns.get(event.encodings[0].type, 0) if event.encodings and event.unit != "ns" else 0
+    counts_time = event.unit == "ns" or ":sched_stat_" in event.name
+    return costs_ns.get(event.encodings[0].type, 0) if event.encodings and not counts_time else 0
 
 
 def _resolve(
@@ -152,7 +154,12 @@ def _hand_to_devices(request: Request) -> tuple[list[Spec], list[str], list[devi
             specs = [spec for spec in specs if spec.text not in events]
             rests = (re.sub(rf"(?:^|,){own}", "", text).lstrip(",") for text in metric_lists)
             metric_lists = [rest for rest in rests if rest]
-    plans = [importlib.import_module(module).plan_device(*claim, request) for module, claim in claims.items()]
+    plans = []
+    for module, (events, metrics) in claims.items():
+        name = "plan_regions" if request.in_regions else "plan_device"
+        if not (planner := getattr(importlib.import_module(module), name, None)):
+            raise EventError(f"{[*events, *metrics][0]} cannot be counted in regions. Use `pmuscope record`.")
+        plans.append(planner(events, metrics, request))
     return specs, metric_lists, plans
 
 
