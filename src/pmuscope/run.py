@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pmuscope.analysis.estimate import Estimator
 from pmuscope.analysis.grouping import By, Grouping
+from pmuscope.analysis.repeats import RepeatedSummary, summary_for, timed
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.timeline import Buckets, Timeline
 from pmuscope.analysis.totals import Sums, Totals, compute_totals
@@ -30,6 +31,7 @@ class Run:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._sums: Sums | None = None
+        self._repeats: RepeatedSummary | None = None
         self._earliest_from_ns: list[int] = []  # for each block, the earliest start in it or any later one
 
     @property
@@ -44,10 +46,20 @@ class Run:
         return self.source.health
 
     def totals(self, by: By = None) -> pa.Table:
-        """A row per event or metric and group: name, value, low, high, coverage, unit, the key, quality, note."""
+        """A row per event or metric and group: name, value, low, high, coverage, unit, the key, quality, note.
+
+        For a recording made with -r, the value is the mean run's, and there are also runs, stddev and duration_ns.
+        """
+        import pyarrow as pa
+
         from pmuscope.analysis.tables import totals_table
 
-        return totals_table(self.total_rows(by))
+        totals = self.total_rows(by)
+        table = totals_table(totals)
+        extra = {"runs": pa.int64(), "stddev": pa.float64(), "duration_ns": pa.int64()} if self._repeats else {}
+        for name, kind in extra.items():
+            table = table.append_column(name, pa.array([row[name] for row in totals.rows], kind))
+        return table
 
     def timeline(self, interval: str | float = "10ms", by: By = None) -> pa.Table:
         """A row per bucket: time_ns, name, value, coverage, the key, low, high. A bare number is milliseconds."""
@@ -79,11 +91,17 @@ class Run:
 
     def total_rows(self, by: By = None) -> Totals:
         """As `totals`, in plain Python values."""
-        return compute_totals(self._read_once(), self.source.health, by)
+        sums, health = self._read_once(), self.source.health
+        return self._repeats.mean_totals(health, by) if self._repeats else compute_totals(sums, health, by)
+
+    def totals_of_runs(self, by: By = None) -> list[Totals]:
+        """The totals of each run of a recording made with -r, or of the only run. Rows also have `duration_ns`."""
+        health = self.health
+        return self._repeats.each_run(health, by) if self._repeats else [timed(self.total_rows(by), health.duration_ns)]
 
     def outline(self, by: By = None) -> Timeline:
         """A timeline of a few dozen buckets. Asked for first, it is made in the same pass as the totals."""
-        summary = Summary(self.source.layout)
+        summary = summary_for(self.source.layout)
         outline = summary.add_outline(by)
         self._read(summary)
         return outline
@@ -108,7 +126,7 @@ class Run:
         yield timeline.take(timeline.pending())
 
     def _read_once(self) -> Sums:
-        return self._sums or self._read(Summary(self.source.layout))
+        return self._sums or self._read(summary_for(self.source.layout))
 
     def _read(self, summary: Summary) -> Sums:
         earliest_ns: list[int] = []
@@ -120,6 +138,7 @@ class Run:
         summary.add(map(noted, self.source.blocks()))
         self._earliest_from_ns = list(itertools.accumulate(reversed(earliest_ns), min))[::-1]
         self._sums = summary.sums
+        self._repeats = summary if isinstance(summary, RepeatedSummary) else None
         return summary.sums
 
     def __repr__(self) -> str:

@@ -16,6 +16,9 @@ COMMANDS = {
     "stat": "count events and print totals",
     "record": "record every slice to a file",
     "report": "print totals or a timeline from a file",
+    "export": "write Parquet, CSV or a Perfetto trace from a file",
+    "diff": "compare two recordings, and tell change from noise",
+    "trace": "record hardware trace from a whole run, and decode CoreSight trace",
     "catalog": "add vendors' event and metric names from Linux's sources",
 }
 _KILLED_BY_SIGINT = 130

@@ -95,6 +95,12 @@ def add_by(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--by", metavar="KEY", help=f"a row for each value of: {', '.join(KEYS)}")
 
 
+def add_repeat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-r", "--repeat", type=int, default=1, metavar="N", help="run N times, for the mean and the spread"
+    )
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

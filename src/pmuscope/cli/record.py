@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 
 from pmuscope.analysis.grouping import parse_by
+from pmuscope.capture.repeat import open_session
 from pmuscope.capture.request import prepare
-from pmuscope.capture.session import Session
 from pmuscope.cli import options
 from pmuscope.cli.output import create_keeping, run_progress
 from pmuscope.durations import format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
+from pmuscope.recording.naming import fill_name, rank_of
 from pmuscope.views.json_output import health_json
 from pmuscope.views.terminal import format_health
 
@@ -20,11 +22,16 @@ from pmuscope.views.terminal import format_health
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_what(parser)
     options.add_where(parser)
+    options.add_repeat(parser)
     parser.add_argument(
         "--by", metavar="KEY", help="keep a task's counts apart by cpu, or by thread whatever that costs"
     )
     parser.add_argument(
-        "-o", "--output", default="run.pmu", metavar="FILE", help="the recording (default: run.pmu)"
+        "-o",
+        "--output",
+        default="run.pmu",
+        metavar="FILE",
+        help="the recording; {host}, {rank} and {pid} are filled in (default: run.pmu)",
     )
     parser.add_argument(
         "--force", action="store_true", help="replace an earlier file, and do not keep it as FILE.old"
@@ -36,17 +43,20 @@ def run(args: argparse.Namespace) -> int:
     request = options.request_of(
         args, resolution_ns=DEFAULT_SLICE_NS, by=parse_by(args.by), threads_if_cheap=True
     )
+    rank = rank_of(os.environ)
+    args.output = fill_name(args.output, rank)
     prepared = prepare(request)
     from pmuscope.recording.file import RecordingWriter
 
-    with Session(prepared, options.tell) as session:
+    with open_session(prepared, args.repeat, options.tell) as session:
         health = session.health
+        session.layout.about |= {"rank": rank.in_job} if rank else {}
         file = create_keeping(args.output, force=args.force)
         try:
             with (
                 contextlib.closing(RecordingWriter(file, session.layout, health)) as writer,
                 run_progress(
-                    "Recorded", health, args.duration, shown=not request.target.watches_command
+                    "Recorded", health, args.duration and args.duration * args.repeat, shown=not request.target.watches_command
                 ) as update,
             ):
                 for blocks in session.batches():

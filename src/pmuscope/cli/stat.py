@@ -8,9 +8,11 @@ import sys
 from typing import TextIO
 
 from pmuscope.analysis.grouping import parse_by
+from pmuscope.analysis.repeats import RepeatedSummary, summary_for
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.timeline import Timeline
 from pmuscope.analysis.totals import compute_totals
+from pmuscope.capture.repeat import RepeatedSession, open_session
 from pmuscope.capture.request import Prepared, prepare
 from pmuscope.capture.session import FLUSH_NS, Session
 from pmuscope.cli import options
@@ -25,6 +27,7 @@ _SHORTEST_FLUSH_NS = 100 * MS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_what(parser)
     options.add_where(parser)
+    options.add_repeat(parser)
     options.add_by(parser)
     parser.add_argument(
         "-I", "--interval", type=options.duration("ms"), metavar="TIME", help="also print counts this often"
@@ -35,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prepared = prepare(options.request_of(args, resolution_ns=args.interval, by=parse_by(args.by)))
-    with Session(prepared) as session, contextlib.ExitStack() as stack:
+    with open_session(prepared, args.repeat) as session, contextlib.ExitStack() as stack:
         out = stack.enter_context(create_text(args.output)) if args.output else sys.stderr
         report = JsonReport() if args.json else None
-        summary = Summary(session.layout)
+        summary = summary_for(session.layout)
         outline = (
             summary.add_outline(args.by)
             if prepared.plan.is_sliced and not (report or args.interval)
@@ -50,12 +53,16 @@ def run(args: argparse.Namespace) -> int:
             )
         else:
             quiet = session.command is None  # a command's own output would tear the line
-            with run_progress("Counted for", session.health, args.duration, shown=quiet) as update:
+            total_ns = args.duration and args.duration * args.repeat
+            with run_progress("Counted for", session.health, total_ns, shown=quiet) as update:
                 for blocks in session.batches():
                     summary.add(blocks)
                     update()
         status = session.finish()
-        totals = compute_totals(summary.sums, session.health, args.by)
+        if isinstance(summary, RepeatedSummary):
+            totals = summary.mean_totals(session.health, args.by)
+        else:
+            totals = compute_totals(summary.sums, session.health, args.by)
         out.write(
             report.end(totals, session.health)
             if report
@@ -67,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _print_intervals(
     prepared: Prepared,
-    session: Session,
+    session: Session | RepeatedSession,
     summary: Summary,
     timeline: Timeline,
     report: JsonReport | None,

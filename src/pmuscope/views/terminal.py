@@ -24,6 +24,10 @@ def format_report(layout: Layout, health: Health, totals: Totals, outline: Timel
         else format_duration(health.duration_ns)
     )
     notes = [*health.notes, *_missing_keys(totals)]
+    if (runs := max((row.get("runs", 1) for row in totals.rows), default=1)) > 1:
+        mean_ns = next(row["duration_ns"] for row in totals.rows if row["runs"] == runs)
+        title += f": the mean of {runs} runs of {format_duration(mean_ns)}"
+        notes.append("The spread is the standard deviation between runs. The interval is that of their mean.")
     if layout.about.get("threads_merged") and not THREAD_KEYS.isdisjoint(totals.keys):
         notes.append(
             "Each row includes the threads and children that it started. Record with --by thread to part them."
@@ -47,13 +51,10 @@ def _totals_table(layout: Layout, health: Health, totals: Totals, outline: Timel
     for row, cell in zip(totals.rows, totals.cells, strict=True):
         is_count = cell[0] < len(layout.events) and not layout.events[cell[0]].level
         factor, unit = (1 / MS, "ms") if row["unit"] == "ns" and is_count else (1, row["unit"])
-        whole = is_count and not unit and layout.events[cell[0]].scale == 1
+        whole = is_count and not unit and layout.events[cell[0]].scale == 1 and not row.get("stddev")
         value = None if row["value"] is None else round(row["value"]) if whole else row["value"] * factor
-        rate = (
-            value * SECOND / health.duration_ns
-            if is_count and value is not None and health.duration_ns
-            else None
-        )
+        duration_ns = row.get("duration_ns", health.duration_ns)  # of one run, if there are several
+        rate = value * SECOND / duration_ns if is_count and value is not None and duration_ns else None
         notes = [row["note"]] + [f"parts up to {format_duration(row['skew_ns'])} apart"] * (
             row["skew_ns"] > max(health.duration_ns * _NOTABLE_SKEW, MS) and "cpu" in layout.channels[0]
         )
@@ -64,6 +65,7 @@ def _totals_table(layout: Layout, health: Health, totals: Totals, outline: Timel
                 names.get(cell[1][0]) if names else None,
                 format_number(value),
                 unit,
+                format_spread(row["value"], row.get("stddev")),
                 _interval(row, factor),
                 f"{row['coverage']:.1%}" if row["coverage"] < 1 and value is not None else None,
                 None if rate is None else format_number(float(f"{rate:.4g}")),
@@ -77,13 +79,18 @@ def _totals_table(layout: Layout, health: Health, totals: Totals, outline: Timel
         "name",
         "value",
         "unit",
+        "spread",
         "95% interval",
         "coverage",
         "per second",
         "over time",
         "note",
     ]
-    return format_table(headers, rows, right=("value", "95% interval", "coverage", "per second"))
+    return format_table(headers, rows, right=("value", "spread", "95% interval", "coverage", "per second"))
+
+
+def format_spread(mean: float | None, stddev: float | None) -> str | None:
+    return f"±{stddev / abs(mean):.1%}" if mean and stddev is not None else None
 
 
 def _interval(row: dict[str, Any], factor: float) -> str | None:
