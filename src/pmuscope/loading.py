@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pmuscope.durations import parse_duration
 from pmuscope.errors import FormatError, PmuscopeError, suggestion
 from pmuscope.files import Path
+from pmuscope.recording.layout import Source
+from pmuscope.recording.naming import files_named
 from pmuscope.run import Run
 
 _HEAD_BYTES = 4096
@@ -48,8 +50,24 @@ FORMATS = {
 }
 
 
-def load(path: Path, format: str | None = None, *, slice: str | float | None = None) -> Run:
-    """Open a recording, or another program's file. `format` names a raw stream, and `slice` gives its period."""
+def load(path: Path | Iterable[Path], format: str | None = None, *, slice: str | float | None = None) -> Run:
+    """Open a recording, or another program's file. `format` names a raw stream, and `slice` gives its period.
+
+    Several files, as a list or a glob, load as one run on wall-clock time, with the keys `host` and `file`.
+    """
+    names = [path] if isinstance(path, str | os.PathLike) else path
+    paths = {os.path.realpath(one): one for name in names for one in files_named(os.fspath(name))}
+    sources = {one: _open(one, format, slice) for one in paths.values()}
+    if not sources:
+        raise PmuscopeError("There is nothing to load: the list of files is empty.")
+    if len(sources) == 1:
+        return Run(*sources.values())
+    from pmuscope.recording.merged import Merged
+
+    return Run(Merged(sources))
+
+
+def _open(path: str, format: str | None, slice: str | float | None) -> Source:
     with open(path, "rb") as file:
         if not file.seekable():
             raise FormatError(f"{path} is a pipe, and pmuscope reads a file more than once. Save it first.")
@@ -72,4 +90,5 @@ def load(path: Path, format: str | None = None, *, slice: str | float | None = N
     options = (
         {"slice_ns": None if slice is None else parse_duration(slice)} if FORMATS[format].takes_slice else {}
     )
-    return Run(getattr(importlib.import_module(module), name)(os.fspath(path), **options))
+    source: Source = getattr(importlib.import_module(module), name)(path, **options)
+    return source

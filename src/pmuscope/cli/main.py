@@ -19,6 +19,9 @@ COMMANDS = {
     "export": "write Parquet, CSV or a Perfetto trace from a file",
     "diff": "compare two recordings, and tell change from noise",
     "trace": "record hardware trace from a whole run, and decode CoreSight trace",
+    "top": "watch events live, with history, peaks and a view per CPU",
+    "serve": "export counts and their peaks to Prometheus",
+    "completion": "print a script that completes commands and event names in a shell",
     "catalog": "add vendors' event and metric names from Linux's sources",
 }
 _KILLED_BY_SIGINT = 130

@@ -5,16 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from pmuscope.cli import options
-from pmuscope.loading import FORMATS, load
+from pmuscope.cli import inputs, options
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", nargs="?", default="run.pmu", help="a recording, or another tool's file (default: run.pmu)"
-    )
+    inputs.add_files(parser)
     options.add_by(parser)
     parser.add_argument(
         "-I",
@@ -24,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also print a timeline with buckets this wide",
     )
     options.add_metrics(parser)
-    parser.add_argument("--format", choices=FORMATS, help="the file's format, if it cannot be recognised")
-    parser.add_argument("--slice", metavar="TIME", help="the period of a raw stream")
+    inputs.add_format(parser)
     parser.add_argument(
         "--dump", action="store_true", help="print the raw layout of perf.data or a PMCU stream"
     )
@@ -36,9 +32,10 @@ def run(args: argparse.Namespace) -> int:
     if args.dump:
         from pmuscope.formats.dump import dump
 
-        sys.stdout.writelines(dump(args.file, args.format))
+        for path in args.files:
+            sys.stdout.writelines(dump(path, args.format))
         return 0
-    results = load(args.file, args.format, slice=args.slice)
+    results = inputs.open_files(args)
     report = JsonReport() if args.json else None
     outline = None if report or args.interval else results.outline(args.by)
     if args.metrics:

@@ -1,0 +1,133 @@
+"""pmuscope export"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, BinaryIO
+
+from pmuscope.analysis.grouping import parse_by
+from pmuscope.cli import inputs, options
+from pmuscope.cli.output import create_keeping
+from pmuscope.durations import format_duration
+from pmuscope.errors import PmuscopeError
+from pmuscope.run import Run
+from pmuscope.views import perfetto
+from pmuscope.views.resolution import natural_width_ns
+from pmuscope.views.text import printable
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_KINDS = {".parquet": "parquet", ".csv": "csv", ".pftrace": "perfetto", ".perfetto-trace": "perfetto"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inputs.add_files(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="NAME.parquet, NAME.csv, NAME.pftrace, DIRECTORY/ for Parquet split by host, or - for CSV on stdout",
+    )
+    parser.add_argument(
+        "--to",
+        choices=("parquet", "csv", "perfetto", "dataset"),
+        help="what to write, whatever OUT is called",
+    )
+    options.add_by(parser)
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument(
+        "-I",
+        "--interval",
+        type=options.duration("ms"),
+        metavar="TIME",
+        help="the width of the timeline's buckets (default: the recording's slice)",
+    )
+    rows.add_argument("--totals", action="store_true", help="write totals instead of a timeline")
+    rows.add_argument("--slices", action="store_true", help="write the raw slices instead of a timeline")
+    options.add_metrics(parser)
+    inputs.add_format(parser)
+    parser.add_argument("--force", action="store_true", help="replace an earlier dataset")
+
+
+def run(args: argparse.Namespace) -> int:
+    kind = args.to or _kind_of(args.output)
+    if kind == "perfetto" and (args.totals or args.slices):
+        raise PmuscopeError(
+            "A Perfetto trace is a timeline. Write --totals and --slices as .parquet or .csv."
+        )
+    if args.slices and (args.by or args.metrics):
+        raise PmuscopeError("--slices gives raw counts with all their keys. Leave out --by and -M.")
+    results = inputs.open_files(args, output=args.output)
+    by = parse_by(args.by, results.layout)
+    if args.metrics:
+        results.add_metrics(*args.metrics)
+    width_ns = None if args.totals or args.slices else args.interval or natural_width_ns(results)
+
+    if kind == "perfetto":
+        most_buckets = perfetto.COMFORTABLE_POINTS // max(len(results.total_rows(by).rows), 1)
+        width_ns = args.interval or natural_width_ns(results, most_buckets)
+        with _created(args.output, kind) as file:
+            written = f"{perfetto.write_perfetto(file, results, width_ns, by):,} tracks"
+    else:
+        written = f"{_write_tables(args, kind, results, width_ns, by):,} rows"
+
+    buckets = f" in buckets of {format_duration(width_ns)}" if width_ns else ""
+    if args.output != "-":
+        options.tell(f"wrote {written}{buckets} to {args.output}.")
+    for note in ["The source ends early."] * (not results.health.complete) + results.health.notes:
+        options.tell(printable(note))
+    return 0
+
+
+def _kind_of(output: str) -> str:
+    suffix = os.path.splitext(output)[1].lower()
+    if output == "-":
+        return "csv"
+    if output.endswith("/") or os.path.isdir(output):
+        return "dataset"
+    if suffix not in _KINDS:
+        hint = " For HTML, use `pmuscope report --html`." * (suffix in (".html", ".htm"))
+        raise PmuscopeError(
+            f"The name {output} does not say what to write. End it with .parquet, .csv, .pftrace, or / for a "
+            f"dataset, or add --to.{hint}"
+        )
+    return _KINDS[suffix]
+
+
+def _write_tables(
+    args: argparse.Namespace, kind: str, results: Run, width_ns: int | None, by: tuple[str, ...]
+) -> int:
+    from pmuscope.views import export, export_dataset
+
+    def tables_of(one: Run, by: tuple[str, ...]) -> Iterable[pa.Table]:
+        if width_ns:
+            return export.timeline_tables(one, width_ns, by)
+        return [one.totals(by)] if args.totals else export.slice_tables(one)
+
+    if kind != "dataset":
+        with _created(args.output, kind) as file:
+            if kind == "csv":
+                return export.write_csv(file, tables_of(results, by))
+            return export.write_parquet(file, tables_of(results, by), export.describe(results, width_ns))
+    export_dataset.make_room(args.output, replace=args.force)
+    rows = 0
+    for path, part in export_dataset.partitions(results, args.files[0], args.output):
+        tables = (table.drop_columns("host") for table in tables_of(part, ("host", *by)))
+        with _created(path, "parquet") as file:
+            rows += export.write_parquet(file, tables, export.describe(part, width_ns))
+    return rows
+
+
+def _created(path: str, kind: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    """An earlier export is replaced. Anything else of that name is kept as PATH.old."""
+    if path == "-":
+        return contextlib.nullcontext(sys.stdout.buffer)
+    file = create_keeping(path, force=_KINDS.get(os.path.splitext(path)[1].lower()) == kind)
+    return io.BufferedWriter(file, 1 << 16)  # type: ignore[type-var]
