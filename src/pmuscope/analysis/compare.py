@@ -182,8 +182,8 @@ def _change(identity: _Identity, before: Series | None, after: Series | None) ->
     if not (before and after):
         only = before or after
         assert only
-        note = f"only in {'A' if before else 'B'}"
-        return Change(name, key, only.unit, before and before.sample, after and after.sample, note)
+        in_a, in_b = (only.sample, None) if before else (None, only.sample)
+        return Change(name, key, only.unit, in_a, in_b, f"only in {'A' if before else 'B'}")
     if before.unit != after.unit:
         return Change(
             name, key, before.unit, before.sample, None, f"B has another unit: {after.unit or 'none'}"

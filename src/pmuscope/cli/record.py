@@ -56,7 +56,10 @@ def run(args: argparse.Namespace) -> int:
             with (
                 contextlib.closing(RecordingWriter(file, session.layout, health)) as writer,
                 run_progress(
-                    "Recorded", health, args.duration and args.duration * args.repeat, shown=not request.target.watches_command
+                    "Recorded",
+                    health,
+                    args.duration and args.duration * args.repeat,
+                    shown=not request.target.watches_command,
                 ) as update,
             ):
                 for blocks in session.batches():

@@ -55,7 +55,7 @@ def _row(change: Change, failed: bool) -> list[Any]:
     values = [
         cell
         for sample in (change.before, change.after)
-        for cell in (format_number(sample and sample.mean / (MS if in_ns else 1)), _spread(sample))
+        for cell in (format_number(sample.mean / (MS if in_ns else 1) if sample else None), _spread(sample))
     ]
     return [
         change.name,

@@ -1,0 +1,102 @@
+"""The numbers behind `top`: each row now, on average and at its peak, with a short history."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pmuscope.analysis.recent import Feed, Stretch, Window, are_counts
+from pmuscope.recording.layout import Layout
+from pmuscope.recording.slices import Floats, Slices
+
+HISTORY = 120  # refreshes
+_PARTS_PER_REFRESH = 10  # buckets of the drill-down, which has too many groups for one per slice
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Arrays are [row, group]. Counts are per second, except in `total`."""
+
+    names: list[str]
+    units: list[str]
+    is_count: list[bool]
+    keys: list[tuple[Any, ...]]
+    series: list[tuple[int, int]]
+    now: Floats
+    mean: Floats
+    peak: Floats  # of one bucket, over `history`
+    total: Floats
+    coverage: Floats
+    history: tuple[Floats, ...]  # earlier values of `now`, some of which may have fewer groups
+
+    def trend(self, row: int, group: int, length: int) -> Floats:
+        return np.array(
+            [one[row, group] if group < one.shape[1] else np.nan for one in self.history[-length:]]
+        )
+
+
+class Board:
+    """`add` gives two panels: one for the whole target, and one split by `by`."""
+
+    def __init__(self, layout: Layout, slice_ns: int, refresh_ns: int, by: Sequence[str]) -> None:
+        self._feed = Feed(layout, [(slice_ns, None), (max(refresh_ns // _PARTS_PER_REFRESH, slice_ns), by)])
+        self._keepers = [_PanelKeeper(layout, self._feed, timeline) for timeline in range(2)]
+        self._refresh_ns = self._due_ns = refresh_ns
+
+    def add(self, blocks: Sequence[Slices], now_ns: int, *, is_last: bool) -> tuple[Panel, Panel] | None:
+        """None unless a refresh is due."""
+        for keeper, stretches in zip(
+            self._keepers, self._feed.add(blocks, now_ns, is_last=is_last), strict=True
+        ):
+            keeper.add(stretches)
+        if now_ns < self._due_ns and not is_last:
+            return None
+        self._due_ns = (now_ns // self._refresh_ns + 1) * self._refresh_ns
+        whole, parts = (keeper.refresh(is_last) for keeper in self._keepers)
+        return (whole, parts) if whole and parts else None
+
+
+class _PanelKeeper:
+    def __init__(self, layout: Layout, feed: Feed, timeline: int) -> None:
+        self._feed, self._timeline, self._is_count = feed, timeline, are_counts(layout)
+        self._total, self._now = Window(len(self._is_count)), Window(len(self._is_count))
+        self._shown = self._now
+        self._latest: Stretch | None = None
+        self._history: deque[Floats] = deque(maxlen=HISTORY)
+        self._peaks: deque[Floats] = deque(maxlen=HISTORY)
+
+    def add(self, stretches: list[Stretch]) -> None:
+        for stretch in stretches:
+            self._latest, part = stretch, Window.of(stretch, self._is_count)
+            self._total.add(part)
+            self._now.add(part)
+
+    def refresh(self, is_last: bool) -> Panel | None:
+        if self._latest is None:
+            return None
+        if is_last and 0 < self._now.seconds < self._shown.seconds / 2:  # too short to stand by itself
+            self._shown.add(self._now)
+            self._history.pop()
+        elif self._now.buckets:
+            self._shown = self._now
+        self._now = Window(len(self._is_count))
+        now, buckets = self._feed.means(self._shown, self._timeline), self._latest.buckets
+        self._history.append(now.value.astype(np.float32))
+        self._peaks.append(self._shown.peak.astype(np.float32))
+        return Panel(
+            buckets.names,
+            buckets.units,
+            self._is_count.tolist(),
+            buckets.keys,
+            buckets.series,
+            now.value,
+            self._feed.means(self._total, self._timeline).value,
+            np.fmax.reduce([one for one in self._peaks if one.shape == now.value.shape]).astype(float),
+            np.where(self._is_count[:, None] & (self._total.known > 0), self._total.sums, np.nan),
+            now.coverage,
+            tuple(self._history),
+        )
