@@ -56,7 +56,9 @@ class Run:
 
         totals = self.total_rows(by)
         table = totals_table(totals)
-        extra = {"runs": pa.int64(), "stddev": pa.float64(), "duration_ns": pa.int64()} if self._repeats else {}
+        extra = (
+            {"runs": pa.int64(), "stddev": pa.float64(), "duration_ns": pa.int64()} if self._repeats else {}
+        )
         for name, kind in extra.items():
             table = table.append_column(name, pa.array([row[name] for row in totals.rows], kind))
         return table
@@ -78,7 +80,13 @@ class Run:
 
         tables = SliceTables(self.layout)
         blocks = itertools.chain([None], self.source.blocks())
-        return pa.concat_tables(map(tables.table, blocks), promote_options="permissive")
+        parts = list(map(tables.table, blocks))
+        if any(part["count"].type == pa.float64() for part in parts):  # a device that gives reals
+            at = parts[0].column_names.index("count")
+            parts = [
+                one.set_column(at, "count", one["count"].cast(pa.float64(), safe=False)) for one in parts
+            ]
+        return pa.concat_tables(parts)
 
     def add_metrics(self, *metrics: str) -> Run:
         """Also give these metrics, named as for -M, from the events that were recorded. Returns the run itself."""
@@ -97,7 +105,11 @@ class Run:
     def totals_of_runs(self, by: By = None) -> list[Totals]:
         """The totals of each run of a recording made with -r, or of the only run. Rows also have `duration_ns`."""
         health = self.health
-        return self._repeats.each_run(health, by) if self._repeats else [timed(self.total_rows(by), health.duration_ns)]
+        return (
+            self._repeats.each_run(health, by)
+            if self._repeats
+            else [timed(self.total_rows(by), health.duration_ns)]
+        )
 
     def outline(self, by: By = None) -> Timeline:
         """A timeline of a few dozen buckets. Asked for first, it is made in the same pass as the totals."""

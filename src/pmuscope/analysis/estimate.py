@@ -14,6 +14,7 @@ from pmuscope.recording.slices import Flag, Floats, Ints, Slices, run_starts
 
 _STEADY = 0.01  # neighbouring rates this close show what a switch between them cost
 _LEAST_STEADY_COUNT = 200
+_SWITCHES_KEPT = 256
 
 
 @dataclass
@@ -84,7 +85,7 @@ class _Memory:
         self._counts = np.zeros((events, 0))
         self._running = np.zeros(0)
         self._stretch = np.zeros(0)  # unobserved since then
-        self._switch_ns = 0.0
+        self._switches_ns = np.zeros(0)
         self._whole: Slices | None = None
 
     def fill(self, block: Slices) -> Fill | None:
@@ -160,12 +161,18 @@ class _Memory:
             steady = (abs(before - after) < _STEADY * before) & (
                 block.values[:, rows - 1] > _LEAST_STEADY_COUNT
             )
-            if steady.sum() >= 3:
-                lost_ns = block.running_ns[rows] - block.values[:, rows] / np.maximum(
-                    (before + after) / 2, 1e-18
-                )
-                self._switch_ns = max(float(np.median(lost_ns[steady])), 0.0)
-        return np.minimum(self._switch_ns, block.running_ns * 0.9) * holds_switch
+            lost_ns = block.running_ns[rows] - block.values[:, rows] / np.maximum((before + after) / 2, 1e-18)
+            votes = steady.sum(axis=0)
+            by_switch = (lost_ns * steady).sum(axis=0)[votes > 0] / votes[votes > 0]
+            self._switches_ns = np.append(self._switches_ns, by_switch)[-_SWITCHES_KEPT:]
+        switch_ns = 0.0
+        if len(self._switches_ns) >= 3:
+            median = float(np.median(self._switches_ns))
+            scatter = np.median(abs(self._switches_ns - median))
+            switch_ns = (
+                median if median > 8 * scatter / np.sqrt(len(self._switches_ns)) else 0.0
+            )  # else noise
+        return np.where(holds_switch, np.minimum(switch_ns, block.running_ns * 0.9), 0.0)
 
 
 def _observations(block: Slices, running: Floats, gap_rows: Ints) -> tuple[Floats, Floats, Ints, Ints]:

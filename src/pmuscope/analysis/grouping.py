@@ -13,7 +13,7 @@ from pmuscope.recording.slices import Ints
 
 CPU_KEYS = ("cpu", "core", "cluster", "die", "socket", "node")
 THREAD_KEYS = frozenset({"thread", "pid", "comm"})
-KEYS = (*CPU_KEYS, "pmu", "device", *sorted(THREAD_KEYS), "cgroup", "region", "context", "host")
+KEYS = (*CPU_KEYS, "pmu", "device", *sorted(THREAD_KEYS), "cgroup", "region", "within", "context", "host")
 By = str | Sequence[str] | None
 IGNORED = -1
 
@@ -53,6 +53,8 @@ class Grouping:
             "restates" in self._layout.channels[channel] and not self._uses_restated
         ):
             return IGNORED
+        if "within" in self._layout.channels[channel] and "region" not in self.names:
+            return IGNORED  # the region around it has these counts too
         key = tuple(self._layout.key_of(channel, name) for name in self.names)
         if key not in self._numbers:
             self._numbers[key] = len(self.keys)

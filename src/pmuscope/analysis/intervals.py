@@ -23,4 +23,5 @@ def _gamma_quantile(mean: Floats, variance: Floats, z: float) -> Floats:
     with np.errstate(all="ignore"):
         spread = np.nan_to_num(variance / (9 * mean**2), posinf=1e9)
         cubic = mean * np.maximum(1 - spread + z * np.sqrt(spread), 0) ** 3
-        return np.where((spread > 0.25) & (z > 0), mean + 3 * np.sqrt(variance), cubic)
+        quantile: Floats = np.where((spread > 0.25) & (z > 0), mean + 3 * np.sqrt(variance), cubic)
+    return quantile

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from pmuscope.analysis.estimate import grown
 from pmuscope.analysis.grouping import By, Grouping
-from pmuscope.analysis.metrics import Metric, Values, with_metrics
 from pmuscope.analysis.summary import Summary
-from pmuscope.analysis.timeline import Buckets, Timeline
+from pmuscope.analysis.timeline import Buckets, Tally, Timeline
 from pmuscope.durations import SECOND
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, Ints, Slices, run_starts
 
 _PATIENCE_NS = 2 * SECOND  # for a channel whose slices are late
-_MOST_BUCKETS_AT_ONCE = 20_000
+_LONGEST_BACKLOG_NS = 2 * _PATIENCE_NS
 # A histogram's bin is the exponent and first five fraction bits of a float32, from 2**-20 up: each is 2 to 3% wide.
 _BIN_SHIFT, _FIRST_BIN, _BINS = 18, (127 - 20) << 5, 64 << 5
 
@@ -30,22 +29,39 @@ class Stretch:
 
     buckets: Buckets
     width_ns: int
-    length_ns: int  # a run's last bucket is shorter than the others
     lumped: bool  # the first bucket also holds counts that came too late for their own
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a window comes to. Arrays are [row, group]."""
+
+    labels: Buckets  # for its names, units, keys and series
+    is_count: NDArray[np.bool_]  # [row]; the others are levels and metrics
+    total: Floats  # of counts
+    mean: Floats  # a count's is per second
+    coverage: Floats
+
+
 class _SkippingTimeline(Timeline):
+    _skipped_ns = 0
+
     @property
     def given_until_ns(self) -> int:
         return self._first * self.width_ns
 
     def stretch(self, until_ns: int | None, *, lumped: bool = False) -> Stretch:
-        start_ns, buckets = self.given_until_ns, self.take(self.pending(until_ns))
-        return Stretch(buckets, self.width_ns, min(self.given_until_ns, self._end_ns) - start_ns, lumped)
+        buckets = self.take(self.pending(until_ns))
+        if len(buckets.time_ns):
+            buckets.tally.seconds[0] += self._skipped_ns / SECOND
+            self._skipped_ns = 0
+        return Stretch(buckets, self.width_ns, lumped)
 
     def skip_to(self, time_ns: int) -> None:
-        """Leave out the buckets before this time. None may be pending."""
-        self._first = max(self._first, time_ns // self.width_ns)
+        """Fold all before this time into the next bucket. None may be pending."""
+        skipped = max(time_ns // self.width_ns - self._first, 0)
+        self._first += skipped
+        self._skipped_ns += skipped * self.width_ns
 
 
 class Feed:
@@ -53,13 +69,11 @@ class Feed:
 
     def __init__(self, layout: Layout, wanted: Sequence[tuple[int, By]]) -> None:
         self._layout, self._summary = layout, Summary(layout)
-        self._groupings = [Grouping(layout, by, final=False) for _, by in wanted]
         self._timelines = [
-            _SkippingTimeline(self._summary.sums, grouping, width_ns)
-            for (width_ns, _), grouping in zip(wanted, self._groupings, strict=True)
+            _SkippingTimeline(self._summary.sums, Grouping(layout, by, final=False), width_ns)
+            for width_ns, by in wanted
         ]
         self._summary.timelines += self._timelines
-        self._metrics = [Metric(info, layout) for info in layout.metrics]
         self._reported_ns: dict[int, NDArray[Any]] = {}  # for each set, where each channel's last slice ends
 
     def add(self, blocks: Sequence[Slices], now_ns: int, *, is_last: bool = False) -> list[list[Stretch]]:
@@ -71,9 +85,9 @@ class Feed:
         stretches: list[list[Stretch]] = [[] for _ in self._timelines]
         for timeline, own in zip(self._timelines, stretches, strict=True):
             # After Ctrl-Z or a suspend, one slice may span hours.
-            if now_ns - timeline.given_until_ns > _MOST_BUCKETS_AT_ONCE * timeline.width_ns:
+            if now_ns - timeline.given_until_ns > _LONGEST_BACKLOG_NS + timeline.width_ns:
                 own.append(timeline.stretch(None))
-                timeline.skip_to(now_ns - _MOST_BUCKETS_AT_ONCE * timeline.width_ns // 10)
+                timeline.skip_to(now_ns - _PATIENCE_NS)
         self._summary.add(blocks)
         settled_ns = self._settled_ns(blocks, now_ns)
         for timeline, own in zip(self._timelines, stretches, strict=True):
@@ -91,74 +105,64 @@ class Feed:
         ends = np.concatenate([np.zeros(0, np.int64), *self._reported_ns.values()])
         return int(ends[ends > max(now_ns - _PATIENCE_NS, 0)].min(initial=now_ns))
 
-    def means(self, window: Window, timeline: int = 0) -> Values:
-        """[row, group]: each event's rate per second or mean level over a window, then each metric over it."""
-        events = len(self._layout.events)
-        seconds = window.seconds or np.nan
-        with np.errstate(all="ignore"):
-            means = window.sums[:events] / window.known[:events]
-            coverage = window.coverage[:events] / window.buckets
-        is_count = np.c_[[not event.level for event in self._layout.events]]
-        totals = np.where(is_count, means * window.buckets, means)
-        channels = self._summary.sums.channels_by_group(self._groupings[timeline]) if self._metrics else []
-        value, _, _, coverage = with_metrics(
-            Values(totals, totals, totals, coverage), self._metrics, seconds, channels[: means.shape[1]]
-        )
-        value = np.vstack([np.where(is_count, totals / seconds, means), value[events:]])
-        return Values(value, value, value, coverage)
 
-
-def are_counts(layout: Layout) -> NDArray[np.bool_]:
-    """For each row of a timeline, whether it is a count rather than a level or a metric."""
-    return np.array([not event.level for event in layout.events] + [False] * len(layout.metrics))
+def _are_counts(buckets: Buckets) -> NDArray[np.bool_]:
+    evaluator = buckets.evaluator
+    return np.array([not event.level for event in evaluator.events] + [False] * len(evaluator.metrics))
 
 
 class Window:
-    """Sums and peaks over any number of buckets. Arrays are [row, group]; a count's peak is per second."""
+    """Any number of stretches, as one wide bucket and the extremes of the narrow ones. Arrays are [row, group]."""
 
-    def __init__(self, rows: int, groups: int = 0) -> None:
-        self.buckets, self.seconds = 0, 0.0
-        self.sums, self.known, self.coverage = np.zeros((3, rows, groups))
-        self.peak = np.full((rows, groups), np.nan)
-        self._tally: tuple[Ints, Ints] | None = None  # a single stretch's histogram, which is sparse
+    def __init__(self) -> None:
+        self.merged: Buckets | None = None
+        self.peak = np.zeros((0, 0))  # a count's is per second
+        self._hits: tuple[Ints, Ints] | None = None  # a single stretch's histogram, which is sparse
         self._histogram = np.zeros(0, np.int64)
 
     @classmethod
-    def of(cls, stretch: Stretch, is_count: NDArray[np.bool_], *, with_quantiles: bool = False) -> Window:
-        values = stretch.buckets.values.value
-        window = cls(*values.shape[:2])
-        window.buckets = values.shape[2]
-        window.seconds = stretch.length_ns / SECOND
-        window.sums, window.coverage = values.sum(axis=2), stretch.buckets.values.coverage.sum(axis=2)
-        window.known += window.buckets
-        if (holed := ~np.isfinite(window.sums)).any():
-            is_known = np.isfinite(values[holed])
-            window.sums[holed], window.known[holed] = (
-                values[holed].sum(axis=1, where=is_known),
-                is_known.sum(axis=1),
-            )
-        values, per_second = values[:, :, stretch.lumped :], np.where(is_count, SECOND / stretch.width_ns, 1)
-        if values.size:
+    def of(cls, stretch: Stretch, *, with_peaks: bool = True, with_quantiles: bool = False) -> Window:
+        window, buckets = cls(), stretch.buckets
+        # Rounding must not leave a negative estimate, or a running total would fall.
+        *sums, unseen = (
+            None if one is None else one.sum(axis=-1, keepdims=True, dtype=float) for one in buckets.tally
+        )
+        tally = Tally._make([*sums, None if unseen is None else np.maximum(unseen, 0)])
+        window.merged = replace(buckets, time_ns=buckets.time_ns[:1], tally=tally)
+        window.peak = np.full((len(buckets.names), len(buckets.keys)), np.nan)
+        if with_peaks and len(buckets.time_ns) > stretch.lumped:
+            values = buckets.evaluator.value_alone(buckets.tally)[:, :, stretch.lumped :]
+            per_second = np.where(_are_counts(buckets), SECOND / stretch.width_ns, 1)
             window.peak = np.fmax.reduce(values, axis=2) * per_second[:, None]
-            if with_quantiles:
-                window._tally = _tally(values, per_second)
+            window._hits = _hits(values, per_second) if with_quantiles else None
         return window
 
+    @property
+    def seconds(self) -> float:
+        return float(self.merged.tally.seconds[0]) if self.merged else 0.0
+
+    def reading(self) -> Reading:
+        """The window must not be empty."""
+        assert self.merged
+        is_count, values = _are_counts(self.merged), self.merged.values
+        value = values.value[:, :, 0]
+        mean = value / np.where(is_count, self.seconds, 1)[:, None]
+        return Reading(
+            self.merged, is_count, np.where(is_count[:, None], value, np.nan), mean, values.coverage[:, :, 0]
+        )
+
     def add(self, other: Window, *, with_quantiles: bool = False) -> None:
-        """`other` may have more groups. For quantiles, it must have come from `of`."""
-        if more := other.sums.shape[1] - self.sums.shape[1]:
-            self.sums, self.known, self.coverage = (
-                np.pad(one, ((0, 0), (0, more))) for one in (self.sums, self.known, self.coverage)
-            )
-            self.peak = np.pad(self.peak, ((0, 0), (0, more)), constant_values=np.nan)
-        self.buckets += other.buckets
-        self.seconds += other.seconds
-        self.sums += other.sums
-        self.known += other.known
-        self.coverage += other.coverage
-        np.fmax(self.peak, other.peak, out=self.peak)
-        if with_quantiles and other._tally:
-            cells, counts = other._tally
+        """`other` is later, and may have more groups. For quantiles, it must have come from `of`."""
+        if self.merged and other.merged:
+            pairs = zip(self.merged.tally, other.merged.tally, strict=True)
+            tally = Tally._make(_added(*pair, len(other.merged.keys)) for pair in pairs)
+            more = other.peak.shape[1] - self.peak.shape[1]
+            earlier = np.pad(self.peak, ((0, 0), (0, more)), constant_values=np.nan) if more else self.peak
+            self.merged, self.peak = replace(other.merged, tally=tally), np.fmax(earlier, other.peak)
+        elif other.merged:
+            self.merged, self.peak = other.merged, other.peak
+        if with_quantiles and other._hits:
+            cells, counts = other._hits
             self._histogram = grown(self._histogram, self.peak.size * _BINS)
             self._histogram[cells] += counts
 
@@ -173,7 +177,15 @@ class Window:
         return np.minimum(np.where(bins > 0, middles, 0), self.peak)  # type: ignore[no-any-return]
 
 
-def _tally(values: Floats, factor: Floats) -> tuple[Ints, Ints]:
+def _added(earlier: Floats | None, later: Floats | None, groups: int) -> Floats | None:
+    if earlier is None:
+        return later
+    if earlier.ndim > 1 and earlier.shape[-2] < groups:
+        earlier = grown(earlier, groups, axis=-2)[..., :groups, :]
+    return earlier if later is None else earlier + later
+
+
+def _hits(values: Floats, factor: Floats) -> tuple[Ints, Ints]:
     """The histogram's cells that are hit, as group * rows * _BINS + row * _BINS + bin, and how often each is."""
     rates = values.astype(np.float32)
     rates *= factor.astype(np.float32)[:, None, None]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pmuscope.analysis.recent import Feed, Stretch, Window, are_counts
+from pmuscope.analysis.recent import Feed, Stretch, Window
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, Slices
 
@@ -28,7 +28,7 @@ class Panel:
     series: list[tuple[int, int]]
     now: Floats
     mean: Floats
-    peak: Floats  # of one bucket, over `history`
+    peak: Floats  # of one slice, over `history`; only for the whole target
     total: Floats
     coverage: Floats
     history: tuple[Floats, ...]  # earlier values of `now`, some of which may have fewer groups
@@ -44,7 +44,7 @@ class Board:
 
     def __init__(self, layout: Layout, slice_ns: int, refresh_ns: int, by: Sequence[str]) -> None:
         self._feed = Feed(layout, [(slice_ns, None), (max(refresh_ns // _PARTS_PER_REFRESH, slice_ns), by)])
-        self._keepers = [_PanelKeeper(layout, self._feed, timeline) for timeline in range(2)]
+        self._keepers = [_PanelKeeper(with_peaks=True), _PanelKeeper(with_peaks=False)]
         self._refresh_ns = self._due_ns = refresh_ns
 
     def add(self, blocks: Sequence[Slices], now_ns: int, *, is_last: bool) -> tuple[Panel, Panel] | None:
@@ -61,42 +61,40 @@ class Board:
 
 
 class _PanelKeeper:
-    def __init__(self, layout: Layout, feed: Feed, timeline: int) -> None:
-        self._feed, self._timeline, self._is_count = feed, timeline, are_counts(layout)
-        self._total, self._now = Window(len(self._is_count)), Window(len(self._is_count))
-        self._shown = self._now
-        self._latest: Stretch | None = None
+    def __init__(self, *, with_peaks: bool) -> None:
+        self._with_peaks = with_peaks
+        self._total, self._now, self._shown = Window(), Window(), Window()
         self._history: deque[Floats] = deque(maxlen=HISTORY)
         self._peaks: deque[Floats] = deque(maxlen=HISTORY)
 
     def add(self, stretches: list[Stretch]) -> None:
         for stretch in stretches:
-            self._latest, part = stretch, Window.of(stretch, self._is_count)
+            part = Window.of(stretch, with_peaks=self._with_peaks)
             self._total.add(part)
             self._now.add(part)
 
     def refresh(self, is_last: bool) -> Panel | None:
-        if self._latest is None:
-            return None
         if is_last and 0 < self._now.seconds < self._shown.seconds / 2:  # too short to stand by itself
             self._shown.add(self._now)
             self._history.pop()
-        elif self._now.buckets:
+        elif self._now.merged:
             self._shown = self._now
-        self._now = Window(len(self._is_count))
-        now, buckets = self._feed.means(self._shown, self._timeline), self._latest.buckets
-        self._history.append(now.value.astype(np.float32))
-        self._peaks.append(self._shown.peak.astype(np.float32))
+        elif not self._shown.merged:
+            return None
+        self._now = Window()
+        now, total = self._shown.reading(), self._total.reading()
+        self._history.append(now.mean.astype(np.float32))
+        self._peaks.append(self._shown.peak)
         return Panel(
-            buckets.names,
-            buckets.units,
-            self._is_count.tolist(),
-            buckets.keys,
-            buckets.series,
-            now.value,
-            self._feed.means(self._total, self._timeline).value,
-            np.fmax.reduce([one for one in self._peaks if one.shape == now.value.shape]).astype(float),
-            np.where(self._is_count[:, None] & (self._total.known > 0), self._total.sums, np.nan),
+            now.labels.names,
+            now.labels.units,
+            now.is_count.tolist(),
+            now.labels.keys,
+            now.labels.series,
+            now.mean,
+            total.mean,
+            np.fmax.reduce(self._peaks) if self._with_peaks else self._peaks.pop(),
+            total.total,
             now.coverage,
             tuple(self._history),
         )

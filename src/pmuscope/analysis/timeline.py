@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,62 @@ from pmuscope.analysis.metrics import Metric, Values, with_metrics
 from pmuscope.analysis.totals import Sums
 from pmuscope.durations import SECOND, format_duration
 from pmuscope.errors import PmuscopeError
+from pmuscope.recording.layout import EventInfo
 from pmuscope.recording.slices import Floats, Ints, Slices, run_starts
 
 MOST_CELLS = 250_000_000
 # Each set's track has these rows of times, then its events' observed counts. A second track holds estimates.
 _TOUCHED, _ENABLED, _RUNNING, _COUNTS = range(4)
+_Track = tuple[tuple[int, ...], bool]
+_FEWEST_VALUES_SPREAD = 1 << 13  # below this, NumPy's cost per call outweighs the work
+
+
+class Tally(NamedTuple):
+    """What buckets are worked out from. Each array adds up along its last axis, which makes wider buckets."""
+
+    seconds: Floats
+    counts: Floats  # [event, group, bucket]
+    times: NDArray[Any]  # [touched, enabled, running or estimated, event, group, bucket]
+    unseen: Floats | None  # [estimate or variance, event, group, bucket]; None if everything was observed
+
+
+class Evaluator(NamedTuple):
+    """Turns a tally into the values of events and metrics."""
+
+    events: list[EventInfo]
+    metrics: list[Metric]
+    channels: list[dict[int, set[int]]]
+
+    def values(self, tally: Tally) -> Values:
+        is_known, scale = self._scale(tally)
+        enabled, running = tally.times[_ENABLED], tally.times[_RUNNING]
+        with np.errstate(all="ignore"):
+            coverage = np.where(enabled > 1e-6, running / enabled, is_known).astype(float).clip(0, 1)
+        if tally.unseen is None:
+            value = low = high = tally.counts * scale
+        else:
+            fill, variance = np.maximum(tally.unseen, 0)
+            value, low, high = (
+                (tally.counts + one) * scale for one in (fill, *interval(fill, variance + fill))
+            )
+        return with_metrics(Values(value, low, high, coverage), self.metrics, tally.seconds, self.channels)
+
+    def value_alone(self, tally: Tally) -> Floats:
+        """`values(tally).value`, without the cost of the intervals."""
+        counts = tally.counts if tally.unseen is None else tally.counts + np.maximum(tally.unseen[0], 0)
+        value = counts * self._scale(tally)[1]
+        exact = Values(value, value, value, np.broadcast_to(1.0, value.shape))
+        rows = [metric.evaluate(exact, tally.seconds, self.channels).value for metric in self.metrics]
+        return np.concatenate([value, rows]) if rows else value
+
+    def _scale(self, tally: Tally) -> tuple[NDArray[np.bool_], Floats]:
+        touched, enabled, running, estimated = tally.times
+        seen = running + estimated
+        is_known = (touched > 1e-6) & ((seen > 1e-6) | (enabled <= 1e-6))
+        scale = np.where(is_known, np.reshape([event.scale for event in self.events], (-1, 1, 1)), np.nan)
+        levels = [index for index, event in enumerate(self.events) if event.level]
+        scale[levels] /= np.where(seen[levels] > 0, seen[levels], np.nan)
+        return is_known, scale
 
 
 @dataclass
@@ -33,7 +85,12 @@ class Buckets:
     key_names: tuple[str, ...]
     keys: list[tuple[Any, ...]]  # of each group
     series: list[tuple[int, int]]  # the (row, group) pairs that are worth showing, in order
-    values: Values
+    tally: Tally
+    evaluator: Evaluator
+
+    @cached_property
+    def values(self) -> Values:
+        return self.evaluator.values(self.tally)
 
 
 class Timeline:
@@ -47,19 +104,21 @@ class Timeline:
         self._most_buckets = most_buckets
         self._first = 0  # buckets before this one were given out
         self._end_ns = 0
-        self._tracks: dict[tuple[tuple[int, ...], bool], Floats] = {}  # [row, group, bucket]
+        self._tracks: dict[_Track, Floats] = {}  # [row, group, bucket]
+        self._waiting: dict[_Track, list[tuple[NDArray[Any], ...]]] = {}
+        self._waiting_values: dict[_Track, int] = {}
         self._metrics: list[Metric] = []
 
     def add(self, estimated: Estimated) -> None:
         block, fill = estimated.block, estimated.fill
         groups = self._grouping.of_channels()[block.channel]
         start, end = block.start_ns - self._layout.start_ns, block.end_ns - self._layout.start_ns
-        self._end_ns = max(self._end_ns, int(end.max()))
+        self._end_ns = max(self._end_ns, int(end.max(where=groups != IGNORED, initial=0)))
         while self._most_buckets and self._end_ns > self._most_buckets * self.width_ns:
             self._widen()
         if fill is None:
             times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
-            self._spread((estimated.events, False), groups, start, end, [times, block.values])
+            self._queue((estimated.events, False), groups, start, end, times, block.values)
         else:
             self._add_partial(estimated.events, block, fill, groups, start, end)
 
@@ -71,22 +130,37 @@ class Timeline:
         gap_start = np.where(placed, np.minimum(start + block.gap_at_ns, end), start)
         gap_end = np.where(placed, np.minimum(gap_start + block.gap_ns, end), end)
         head = np.where(placed, (gap_start - start) / np.maximum(end - start - block.gap_ns, 1), 0).clip(0, 1)
-        observed = np.vstack([np.maximum(end - start, 1), block.running_ns, block.running_ns, block.values])
-        rows = np.flatnonzero(head)
-        self._spread(
-            (events, False), groups[rows], start[rows], gap_start[rows], [observed[:, rows] * head[rows]]
-        )
-        self._spread((events, False), groups, np.where(placed, gap_end, start), end, [observed * (1 - head)])
+        observed = np.array([np.maximum(end - start, 1), block.running_ns, block.running_ns]), block.values
+        if len(rows := head.nonzero()[0]):
+            heads = (one[:, rows] * head[rows] for one in observed)
+            self._queue((events, False), groups[rows], start[rows], gap_start[rows], *heads)
+        tails = (one * (1 - head) for one in observed)
+        self._queue((events, False), groups, np.where(placed, gap_end, start), end, *tails)
         # The rows of this track: unobserved time, how much of it has an estimate, the estimates, their variances.
         estimates = np.zeros((2 + 2 * len(events), len(block)))
         estimates[0] = block.enabled_ns - block.running_ns
         variance = np.where(fill.paired, fill.variance, fill.values**2)
         estimates[1:, fill.rows] = np.vstack([fill.unobserved_ns * ~fill.blind, fill.values, variance])
-        self._spread((events, True), groups, gap_start, gap_end, [estimates])
+        self._queue((events, True), groups, gap_start, gap_end, estimates)
+
+    def _queue(self, track: _Track, *columns: NDArray[Any]) -> None:
+        """Rotation gives many small blocks, so they wait to be spread together."""
+        self._waiting.setdefault(track, []).append(columns)
+        self._waiting_values[track] = self._waiting_values.get(track, 0) + columns[-1].size
+        if self._waiting_values[track] >= _FEWEST_VALUES_SPREAD:
+            self._spread_waiting(track)
+
+    def _spread_waiting(self, track: _Track) -> None:
+        del self._waiting_values[track]
+        groups, start, end, *amounts = (
+            np.concatenate(pieces, axis=-1) if len(pieces) > 1 else pieces[0]
+            for pieces in zip(*self._waiting.pop(track), strict=True)
+        )
+        self._spread(track, groups, start, end, amounts)
 
     def _spread(
         self,
-        track: tuple[tuple[int, ...], bool],
+        track: _Track,
         groups: Ints,
         start: Ints,
         end: Ints,
@@ -128,7 +202,7 @@ class Timeline:
             )
             row += len(amount)
 
-    def _room(self, track: tuple[tuple[int, ...], bool], rows: int, buckets: int) -> Floats:
+    def _room(self, track: _Track, rows: int, buckets: int) -> Floats:
         self.refuse_too_many(buckets)
         cells = self._tracks.get(track, np.zeros((rows, 0, 0)))
         self._tracks[track] = np.ascontiguousarray(
@@ -159,54 +233,36 @@ class Timeline:
 
     def take(self, count: int) -> Buckets:
         """Give out the next buckets. Anything that arrives for them later goes into the first one still held."""
-        layout = self._layout
-        shape = (len(layout.events), len(self._grouping.keys), count)
+        for track in list(self._waiting):
+            self._spread_waiting(track)
+        shape = (len(self._layout.events), len(self._grouping.keys), count)
         counts, times = np.zeros(shape), np.zeros((_COUNTS + 1, *shape), np.float32)
-        fill = variance = None
+        unseen = None
         for (events, is_estimate), cells in self._tracks.items():
             taken, self._tracks[events, is_estimate] = cells[:, : shape[1], :count], cells[:, :, count:]
-            where = (list(events), slice(taken.shape[1]), slice(taken.shape[2]))
+            is_run = events == tuple(range(events[0], events[0] + len(events)))  # a slice adds in place
+            rows = slice(events[0], events[-1] + 1) if is_run else list(events)
+            where = (rows, slice(taken.shape[1]), slice(taken.shape[2]))
             if is_estimate:
-                if fill is None or variance is None:
-                    fill, variance = np.zeros(shape), np.zeros(shape)
+                unseen = np.zeros((2, *shape)) if unseen is None else unseen
                 times[_TOUCHED][where] += taken[0]
                 times[_ENABLED][where] += taken[0]
                 times[_COUNTS][where] += taken[1]
-                fill[where] += taken[2 : 2 + len(events)]
-                variance[where] += taken[2 + len(events) :]
+                unseen[0][where] += taken[2 : 2 + len(events)]
+                unseen[1][where] += taken[2 + len(events) :]
             else:
                 counts[where] += taken[_COUNTS:]
                 for row in (_TOUCHED, _ENABLED, _RUNNING):
                     times[row][where] += taken[row]
         time_ns = (self._first + np.arange(count)) * self.width_ns
         self._first += count
-        return self._buckets(time_ns, self._values(counts, fill, variance, times))
+        seconds = np.minimum(self._end_ns - time_ns, self.width_ns) / SECOND
+        return self._buckets(time_ns, Tally(seconds, counts, times, unseen))
 
-    def _values(
-        self, counts: Floats, fill: Floats | None, variance: Floats | None, times: NDArray[Any]
-    ) -> Values:
-        touched, enabled, running, estimated = times
-        events = self._layout.events
-        with np.errstate(all="ignore"):
-            is_known = (touched > 1e-6) & ((running + estimated > 1e-6) | (enabled <= 1e-6))
-            scale = np.where(is_known, np.reshape([event.scale for event in events], (-1, 1, 1)), np.nan)
-            levels = [index for index, event in enumerate(events) if event.level]
-            scale[levels] /= np.where(
-                running[levels] + estimated[levels] > 0, running[levels] + estimated[levels], np.nan
-            )
-            coverage = np.where(enabled > 1e-6, running / enabled, is_known).astype(float).clip(0, 1)
-        if fill is None or variance is None:
-            counts *= scale
-            return Values(counts, counts, counts, coverage)
-        fill = np.maximum(fill, 0)
-        low, high = interval(fill, np.maximum(variance, 0) + fill)
-        return Values((counts + fill) * scale, (counts + low) * scale, (counts + high) * scale, coverage)
-
-    def _buckets(self, time_ns: Ints, events: Values) -> Buckets:
+    def _buckets(self, time_ns: Ints, tally: Tally) -> Buckets:
         layout = self._layout
         self._metrics += [Metric(info, layout) for info in layout.metrics[len(self._metrics) :]]
         channels = self._sums.channels_by_group(self._grouping)
-        seconds = np.minimum(self._end_ns - time_ns, self.width_ns) / SECOND
         inputs = {index: [index] for index, event in enumerate(layout.events) if not event.hidden}
         inputs |= {
             index: list(one.inputs.values()) for index, one in enumerate(self._metrics, len(layout.events))
@@ -224,5 +280,6 @@ class Timeline:
                 for group in order
                 if all(map(channels[group].__contains__, needs))
             ],
-            with_metrics(events, self._metrics, seconds, channels),
+            tally,
+            Evaluator(list(layout.events), list(self._metrics), channels),
         )

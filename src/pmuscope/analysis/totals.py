@@ -32,7 +32,8 @@ _PER_CHANNEL = (
     "first",
     "last",
 )
-_MOST_HELD_UP = 0.99
+_USUAL = 4  # times the mean length of an unobserved stretch
+_SATURATED = 2
 _NOTABLY_HELD_UP = 1.5
 
 
@@ -110,7 +111,7 @@ class Sums:
         return parts
 
     def _speedups(self) -> dict[tuple[int, ...], Floats]:
-        """For each set and channel, how much faster the program may have run while the other sets were on.
+        """For each set and channel, by what factor the program's speed may have differed while the other sets were on.
 
         Counting a tracepoint or watchpoint holds the program up, so it is slower while its busy events are watched.
         """
@@ -128,9 +129,10 @@ class Sums:
             held_up[row, : len(sums["slices"])] = costs_ns @ sums["count"]
             running[row, : len(sums["slices"])] = sums["running"]
         with np.errstate(all="ignore"):
-            held_up /= np.maximum(np.nan_to_num(held_up / running).max(axis=0, initial=0) / _MOST_HELD_UP, 1)
-            others = 1 - (held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running)
-            ratios = dict(zip(rotated, np.nan_to_num(others / (1 - held_up / running), nan=1), strict=True))
+            own = np.nan_to_num(held_up / running)
+            others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
+        # A program that does little but trap shows the same rate of hits whatever its true one.
+        ratios = dict(zip(rotated, 1 + abs(own - others) + np.maximum(own - _SATURATED, 0), strict=True))
         return {
             events: ratios.get(events, np.ones(size))[: len(sums["slices"])]
             for events, sums in self._sets.items()
@@ -196,23 +198,31 @@ def compute_totals(sums: Sums, health: Health, by: By = None) -> Totals:
     return _RowWriter(layout, grouping, values, facts, metrics).totals()
 
 
+def _peers(parts: dict[str, Any], layout: Layout) -> Ints:
+    """Numbers the parts that can stand in for each other: those of one event, and never of different regions."""
+    numbers: dict[object, int] = {}
+    regions = np.array(
+        [numbers.setdefault(keys.get("region"), len(numbers)) for keys in layout.channels], int
+    )
+    peers: Ints = parts["event"] * len(numbers) + regions[parts["channel"]]
+    return peers
+
+
 def _estimate(parts: dict[str, Any], combined: Any, layout: Layout, health: Health) -> Values:
     with np.errstate(all="ignore"):
         # Time before a channel's first observation is filled at its own mean rate, or failing that the event's.
-        event_rate = np.bincount(parts["event"], parts["count"]) / np.bincount(
-            parts["event"], parts["running"]
-        )
-        rate = np.nan_to_num(
-            np.where(parts["running"] > 0, parts["count"] / parts["running"], event_rate[parts["event"]])
-        )
+        peers = _peers(parts, layout)
+        event_rate = (np.bincount(peers, parts["count"]) / np.bincount(peers, parts["running"]))[peers]
+        rate = np.nan_to_num(np.where(parts["running"] > 0, parts["count"] / parts["running"], event_rate))
         fill = parts["fill"] + rate * parts["blind"]
         variance = parts["variance"] * np.where(
             parts["paired"] > 0, 1 + parts["unpaired"] / parts["paired"], 1
         )
-        # A long stretch can hide a phase that its neighbours give no sign of.
-        variance += (rate * np.maximum(parts["stretch"], parts["blind"])) ** 2
+        # An unusually long stretch can hide a phase that its neighbours give no sign of.
+        usual_ns = (parts["enabled"] - parts["running"]) / np.maximum(parts["pairs"], 2 * _USUAL)
+        variance += (rate * np.maximum(parts["stretch"] - _USUAL * usual_ns, parts["blind"])) ** 2
         count, enabled, running = (combined(parts[name]) for name in ("count", "enabled", "running"))
-        below, above = (combined(fill * np.maximum(sign * (parts["speedup"] - 1), 0)) for sign in (-1, 1))
+        below, above = combined(fill * (1 - 1 / parts["speedup"])), combined(fill * (parts["speedup"] - 1))
         fill, variance = combined(fill), combined(variance)
         # While sets are switched the target is partly held up, by an amount that cannot be seen.
         variance += (fill * health.switching_share / 2) ** 2
@@ -222,6 +232,7 @@ def _estimate(parts: dict[str, Any], combined: Any, layout: Layout, health: Heal
         seen_share = np.where(estimable > 0, running / estimable, 1)
         too_few = (combined(parts["pairs"]) < _FEWEST_PAIRS) & (seen_share < 0.5)
         high = np.where(too_few | ((count == 0) & (seen_share < 0.9)), np.inf, high + (seen_share < 1))
+        high = np.where(combined(parts["blind"] * np.isnan(event_rate)) > 0, np.inf, high)
         low = np.where(too_few, 0, low)
 
         scale = np.c_[[event.scale for event in layout.events]]

@@ -97,7 +97,8 @@ class _Checkup:
         if not self._resolver.pmus.cores:
             raise AccessError(
                 "This machine has none, so there are no cycles, instructions or cache events, and no setting changes "
-                "that. A virtual machine needs its PMU turned on by the host. Software events work: task-clock, page-faults."
+                "that. A virtual machine needs its PMU turned on by the host. "
+                "Software events work: task-clock, page-faults."
             )
         counted = 0
         for encoding in self._encodings("cycles:u"):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from pmuscope.errors import PmuscopeError
-from pmuscope.linux import syscalls, tasks
+from pmuscope.linux import access, syscalls, tasks
 
 _GRACE_SECONDS = 3.0
 
@@ -28,6 +28,7 @@ class Command:
         if self.pid == 0:
             try:
                 os.close(self._go)
+                access.restore_descriptor_limit()
                 syscalls.signal_on_parent_death(signal.SIGTERM)
                 for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
                     signal.signal(number, signal.SIG_DFL)

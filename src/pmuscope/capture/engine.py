@@ -73,4 +73,4 @@ def note_contention(
 
 def round_up_slice(ns: float) -> int:
     """The next of 1, 2, 5, 10, 20… nanoseconds."""
-    return next(step * 10**power for power in range(19) for step in (1, 2, 5) if step * 10**power >= ns)
+    return int(next(step * 10**power for power in range(19) for step in (1, 2, 5) if step * 10**power >= ns))

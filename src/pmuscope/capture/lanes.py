@@ -25,7 +25,7 @@ from pmuscope.plan.schedule import Schedule
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 
-_TURNS_PER_LESSON = 64
+_MOST_TRAPPED = 0.95  # of a turn; beyond this, what is left is mostly the error of the trap's cost
 
 
 class Station:
@@ -35,8 +35,8 @@ class Station:
         self, rotation: Rotation, place: Place, names: list[str], on_exec: bool, member_fields: dict[str, int]
     ) -> None:
         self.place = place
-        self._on_exec = on_exec and place.tid != -1
-        start = {"enable_on_exec": int(self._on_exec)}
+        self.starts_on_exec = on_exec and place.tid != -1
+        start = {"enable_on_exec": int(self.starts_on_exec)}
         self.rotor: Rotor = open_rotor(
             rotation.sets, place, names, member_fields, pinned=rotation.pinned, **start
         )
@@ -56,7 +56,7 @@ class Station:
             raise
 
     def start(self) -> None:
-        if not self._on_exec:
+        if not self.starts_on_exec:
             for group in (self.rotor.group, *self.clocks):
                 group.enable()
 
@@ -87,7 +87,7 @@ class Lane:
     ) -> None:
         self.rotation = rotation
         self.stations: list[Station] = []
-        self._health = health
+        self._layout, self._health = layout, health
         self._readings: list[bytes] = []
         self._times: list[int] = []
         self._lost_ns = self._planned_ns = 0
@@ -109,6 +109,10 @@ class Lane:
         for station in self.stations:
             station.start()
         self.tick(switch=False)
+        if self.stations[
+            0
+        ].starts_on_exec:  # nothing has been counted yet, so this reading holds from the start
+            self._times = [min(time_ns, self._layout.start_ns) for time_ns in self._times]
 
     def tick(self, switch: bool = True) -> None:
         raise NotImplementedError
@@ -204,6 +208,7 @@ class RotatingLane(Lane):
         self._learnt = 0
         self._ended = False
         self.switching_ns = 0
+        self._trapped_ns = np.zeros(len(self.stations), np.int64)
         super().start()
         # For each set and station: the exposure and the time at the end of its last turn.
         self._last_end = np.tile(self._logs(2)[1][0, :, :2], (len(sets), 1, 1))
@@ -224,7 +229,7 @@ class RotatingLane(Lane):
             self._times += (exposure, closed_ns, opened_ns)
         self._current = following
         self._turns.append(following)
-        if len(self._turns) - self._learnt > _TURNS_PER_LESSON:
+        if len(self._turns) - self._learnt > Schedule.TURNS_PER_LESSON:
             self._learn()
 
     def _learn(self) -> None:
@@ -254,6 +259,8 @@ class RotatingLane(Lane):
         self._planned_ns += int(deltas[..., ENABLED].sum())
         if not self.stations[0].place.only_on:
             self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING]).sum())
+        if self.rotation.trap_ns:
+            self._take_out_traps(deltas, ends)
         if self._ended:  # every other set gets a last slice in which it saw nothing
             idle = np.setdiff1d(np.arange(len(self._outlets)), sets[-1:])
             nothing = np.zeros((len(idle), *deltas.shape[1:]), np.int64)
@@ -262,6 +269,16 @@ class RotatingLane(Lane):
             opened = np.r_[opened, ends[len(opened) :, :, 1]]
         order = np.argsort(sets, kind="stable")
         return self._slices(sets[order], deltas[order], closing[order], ends[order], opened[order])
+
+    def _take_out_traps(self, deltas: Ints, ends: Ints) -> None:
+        """Scale by the program's own time. Otherwise it would seem to run as slowly as it does while watched."""
+        hits = deltas[..., self._first_count :].sum(axis=-1)
+        trapped_ns = np.minimum(
+            hits * self.rotation.trap_ns, (deltas[..., RUNNING] * _MOST_TRAPPED).astype(int)
+        )
+        deltas[..., RUNNING] -= trapped_ns
+        ends[..., 0] -= self._trapped_ns + np.cumsum(trapped_ns, axis=0)
+        self._trapped_ns += trapped_ns.sum(axis=0)
 
     def _slices(self, sets: Ints, deltas: Ints, closing: Ints, ends: Ints, opened: Ints) -> list[Slices]:
         """One slice per turn, reaching back to the end of that set's previous turn. Turns come sorted by set."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pmuscope.capture import devices
+from pmuscope.capture.hit_costs import measure_trap_ns, unallowed_hit_ns
 from pmuscope.capture.target import Places, Target
 from pmuscope.capture.threads import can_split
 from pmuscope.capture.timers import Limits
@@ -74,6 +75,9 @@ def prepare(request: Request) -> Prepared:
         budget, shortest_timer_ns = TrialBudget(places), Limits.read().shortest_period_ns
     plan = make_plan(events, places.of, budget, wishes, shortest_timer_ns)
     spare_cpus(plan, places.spared_cpus)
+    for index, rotation in enumerate(plan.rotations):
+        if rotation.rotates and rotation.pmu.is_breakpoint and request.sysfs.is_live:
+            plan.rotations[index] = replace(rotation, trap_ns=measure_trap_ns())
     plan.metrics, plan.notes = metrics, notes + plan.notes
     if not plan.rotations and not device_plans:
         raise _nothing_to_count(plan.events)
@@ -97,32 +101,21 @@ def _split_threads(request: Request, plan: Plan, places: Places) -> Request:
 
 
 def event_infos(plan: Plan, target: Target) -> list[EventInfo]:
-    infos = []
-    for event in plan.events:
-        beside = (target.watches_tasks or target.cgroups) and any(
-            one.pmu.is_uncore for one in event.encodings
+    trap_ns = max((rotation.trap_ns for rotation in plan.rotations), default=0)
+    is_narrow = target.watches_tasks or target.cgroups
+    return [
+        EventInfo(
+            event.name,
+            event.unit,
+            event.scale,
+            event.level,
+            event.hidden,
+            "system-wide" if is_narrow and any(one.pmu.is_uncore for one in event.encodings) else event.note,
+            event.why_missing,
+            unallowed_hit_ns(event, trap_ns),
         )
-        note = "system-wide" if beside else event.note
-        infos.append(
-            EventInfo(
-                event.name,
-                event.unit,
-                event.scale,
-                event.level,
-                event.hidden,
-                note,
-                event.why_missing,
-                _hit_cost_ns(event),
-            )
-        )
-    return infos
-
-
-def _hit_cost_ns(event: Event) -> int:
-    """Upper bounds. A watchpoint's trap is dearest in a virtual machine."""
-    costs_ns = {abi.TYPE_SOFTWARE: 150, abi.TYPE_TRACEPOINT: 150, abi.TYPE_BREAKPOINT: 30_000}
-    counts_time = event.unit == "ns" or ":sched_stat_" in event.name
-    return costs_ns.get(event.encodings[0].type, 0) if event.encodings and not counts_time else 0
+        for event in plan.events
+    ]
 
 
 def _resolve(

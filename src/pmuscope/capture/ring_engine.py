@@ -22,6 +22,7 @@ from pmuscope.capture.ring_decoder import (
     as_sample,
     sample_bytes,
 )
+from pmuscope.capture.spacers import SHIFT_INTERVAL_NS, Spacers
 from pmuscope.capture.timers import CPU_CLOCK, Limits, Timer
 from pmuscope.durations import MS, SECOND, format_duration
 from pmuscope.linux import abi, syscalls
@@ -63,6 +64,7 @@ class RingEngine:
         try:
             for rotation in rotations:
                 self._open_groups(rotation, layout)
+            self._spacers = Spacers(rotations, self._resources)
             self._slice_ns = (
                 plan.slice_ns if plan.slice_is_explicit else self._affordable_slice(plan.slice_ns)
             )
@@ -117,6 +119,8 @@ class RingEngine:
         for rotation, stream_sets in self._sets_of:
             period_ns = min(self._slice_ns, int((rotation.slot_ns or NEVER) / _SAMPLES_PER_SLOT))
             self._nap_ns = min(self._nap_ns, period_ns * self._limits.allowance // 5)
+            if rotation.rotates:
+                self._nap_ns = min(self._nap_ns, SHIFT_INTERVAL_NS)
             for stream_set in stream_sets:
                 stream_set.period_ns = period_ns
             widest = max(stream_set.events for stream_set in stream_sets)
@@ -175,6 +179,7 @@ class RingEngine:
 
     def step(self, now_ns: int) -> None:
         self.due_ns = now_ns + self._nap_ns
+        self._spacers.shift_some(now_ns)
         overflowed = self._drain()
         for stream in self._streams:
             timer = stream.timer
@@ -269,7 +274,7 @@ class RingEngine:
                 health.slice_ns = scheduled_ns // gaps
                 health.revisit_ns = int(enabled_ns * len(stream_sets) / gaps)
             if self.due_ns == NEVER and enabled_ns:
-                tolerance = 0.05 if rotation.rotates else 0.001
+                tolerance = 0.12 if rotation.rotates else 0.001  # spacers take up to a tenth
                 note_contention(health, rotation.pmu.name, enabled_ns - scheduled_ns, enabled_ns, tolerance)
 
     def close(self) -> None:

@@ -49,7 +49,7 @@ class Session(contextlib.ExitStack):
         self.health = Health(notes=list(self._plan.notes))
         self.layout = Layout(events=event_infos(self._plan, target), metrics=list(self._plan.metrics))
         try:
-            # The fork comes first, so that the command inherits none of the limits and handlers set below.
+            # The fork comes first, so that the command inherits none of the handlers set below.
             self.command = Command(target.command) if target.command else None
             self._ending = self.enter_context(contextlib.ExitStack())
             if self.command:

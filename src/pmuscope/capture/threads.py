@@ -65,7 +65,7 @@ class ThreadSplit:
     def _open_rings(self, cpus: tuple[int, ...]) -> None:
         roots = {station.place.tid for _, station in self._stations}
         for tid in roots:
-            # With only inherited events, a context switch may hand the originals to a child, whose exit is not reported.
+            # If all are inherited, a context switch may hand the originals to a child, whose exit goes unreported.
             self._resources.callback(syscalls.close, open_event(DUMMY, Place(tid), "a task's threads"))
         self._journals: list[int] = []  # births, names and deaths
         for place in (Place(tid, cpu, inherit=True) for tid in roots for cpu in cpus):

@@ -24,16 +24,17 @@ class TrialBudget:
         self._largest_everywhere: dict[str, int] = {}
 
     def fits(self, pmu: Pmu, members: CounterSet) -> bool:
-        return not self.why_unfit(pmu, members)
+        # Someone may hold counters on only some CPUs, so each new size of set is tried on all of them.
+        is_new_size = len(members) > self._largest_everywhere.get(pmu.name, 0)
+        return not self.why_unfit(pmu, members, everywhere=is_new_size)
 
-    def why_unfit(self, pmu: Pmu, members: CounterSet) -> str:
+    def why_unfit(self, pmu: Pmu, members: CounterSet, *, everywhere: bool = True) -> str:
         # Closing a tracepoint takes milliseconds, and it needs no counter.
         members = tuple(member for member in members if member.encoding.type != abi.TYPE_TRACEPOINT)
         if not members:
             return ""
         places = self._trial_places(pmu)
-        # Someone may hold counters on only some CPUs, so each new size of set is tried on all of them.
-        if pmu.is_software or len(members) <= self._largest_everywhere.get(pmu.name, 0):
+        if pmu.is_software or not everywhere:
             places = places[:1]
         for place in places:
             with _running_on(place):

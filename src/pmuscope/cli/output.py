@@ -30,7 +30,7 @@ def create_text(path: str) -> TextIO:
         with open(path, "rb") as earlier:
             is_binary = b"\0" in earlier.read(64)
     raw = create_keeping(path, force=not is_binary)
-    return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8")  # type: ignore[type-var]
+    return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8")
 
 
 @contextlib.contextmanager

@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise PmuscopeError(
                 f"Recording to {args.output} stopped after {format_duration(health.duration_ns)}: "
-                f"{error.strerror or error}. What was written still opens. Free some space, or use -o to write elsewhere."
+                f"{error.strerror or error}. What was written still opens. "
+                "Free some space, or use -o to write elsewhere."
             ) from None
         status = session.finish()
         if args.json:

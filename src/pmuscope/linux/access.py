@@ -14,6 +14,7 @@ DENIALS = (errno.EACCES, errno.EPERM, errno.ENOSYS)
 _CAP_SYS_ADMIN = 21
 _CAP_PERFMON = 38
 _SPARE_DESCRIPTORS = 64
+_INHERITED_DESCRIPTOR_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 _INITIAL_UID_MAP = ["0", "0", "4294967295"]
 
 
@@ -115,3 +116,9 @@ def reserve_descriptors(count: int) -> None:
             f"`ulimit -n {needed + _SPARE_DESCRIPTORS}` as root, or count fewer events, CPUs or threads."
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft + count + _SPARE_DESCRIPTORS), hard))
+
+
+def restore_descriptor_limit() -> None:
+    """For a child: some programs misbehave above the usual limit."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(_INHERITED_DESCRIPTOR_LIMIT, hard), hard))

@@ -93,7 +93,7 @@ def record_starts(words: NDArray[np.int64]) -> NDArray[np.int64]:
     A header is a small type and a size that is a multiple of 8, which few payload words resemble. So take
     all that look like one, and walk record by record only if they do not form an unbroken chain.
     """
-    likely = np.flatnonzero(words >> 48)
+    likely: NDArray[np.int64] = np.flatnonzero(words >> 48)
     headers = words[likely]
     likely = likely[(headers & 0x0007_0000_FFFF_FF00 == 0) & (headers & 0xFF != 0)]
     ends = likely + record_words(words[likely])

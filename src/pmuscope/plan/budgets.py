@@ -34,7 +34,19 @@ class PaperBudget:
         if pmu.family.startswith("armv"):  # only cycles have a counter of their own
             fixed = {config for config in fixed if config & 0xFFFF in (0, 0x11)}
         dedicated = 0 if _is_amd_core(pmu) else len(fixed)
-        return len(members) - dedicated <= self._general[pmu.name] and constraints_allow(members)
+        has_room = len(members) - dedicated <= self._general[pmu.name]
+        return has_room and constraints_allow(members) and _extra_registers_suffice(pmu, members)
+
+
+def _extra_registers_suffice(pmu: Pmu, members: CounterSet) -> bool:
+    """On Intel cores, config1 goes into registers that are fewer than the counters."""
+    if "offcore_rsp" not in pmu.fields:
+        return True
+    wanted = {(one.config & 0xFF, one.config1) for _, one in members if one.config1 and one.pmu is pmu}
+    offcore = {value for event, value in wanted if event in (0xB7, 0xBB, 0x2A, 0x2B)}
+    latency = {value for event, value in wanted if event in (0xCD, 0xD0)}
+    frontend = {value for event, value in wanted if event in (0xC6, 0xC2, 0xAD)}
+    return len(offcore) <= 2 and len(latency) <= 1 and len(frontend) <= 1
 
 
 def _is_amd_core(pmu: Pmu) -> bool:

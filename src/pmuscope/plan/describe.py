@@ -8,7 +8,7 @@ from pmuscope.plan.model import Plan
 
 def describe_plan(plan: Plan, devices: Sequence[Any] = ()) -> dict[str, Any]:
     """`devices` are the plans of devices that count beside it, with slice_ns, revisit_ns and describe()."""
-    sets = [
+    sets: list[dict[str, Any]] = [
         {
             "pmu": rotation.pmu.name,
             "cpus": sorted({cpu for place in rotation.places for cpu in place.only_on or (place.cpu,)}),
@@ -33,6 +33,7 @@ def describe_plan(plan: Plan, devices: Sequence[Any] = ()) -> dict[str, Any]:
         "engine": "+".join(dict.fromkeys(one["engine"] for one in sets)),
         "descriptors": plan.descriptors,
         "sets": sets,
-        "unavailable": [{"name": one.name, "why": one.why_missing} for one in plan.events if one.why_missing],
+        "unavailable": [{"name": one.name, "why": one.why_missing} for one in plan.events if one.why_missing]
+        + [{"name": one.name, "why": one.note} for one in plan.metrics if one.formula == "NaN"],
         "notes": plan.notes,
     }

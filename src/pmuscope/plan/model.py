@@ -44,6 +44,7 @@ class Rotation:
     why: str = ""
     slot_ns: int | None = None  # how long a set stays on, where the kernel rotates
     pinned: bool = False
+    trap_ns: int = 0  # how long each hit of a watchpoint holds the program up
     shares_counters: bool = False  # the kernel multiplexes it with other rotations of this plan
 
     @property
@@ -54,7 +55,7 @@ class Rotation:
     def descriptors(self) -> int:
         sizes = [len(members) for members in self.sets]
         if self.engine == "ring":
-            return (sum(sizes) + 2 * len(sizes) + 1) * len(self.places)
+            return (sum(sizes) + 2 * len(sizes) + 1 + max(sizes) * self.rotates) * len(self.places)
         counters = max(sizes) + 1 if self.pmu.is_breakpoint else sum(sizes)
         return sum(counters + (len(place.only_on) or self.rotates) for place in self.places)
 

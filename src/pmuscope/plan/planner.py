@@ -210,9 +210,9 @@ class _Packer:
             names = ",".join(self.plan.events[member.event].name for member in members)
             note = f"{{{names}}} does not run as one group, so it was split."
             self.plan.notes += [note] * (note not in self.plan.notes)
-        if pmu.is_breakpoint and len(packing.sets) > 1:
-            if len({member.encoding.flags for members in packing.sets for member in members}) > 1:
-                raise EventError("Watchpoints that take turns must have the same modifiers. Make them equal.")
+        modifiers = {member.encoding.flags for members in packing.sets for member in members}
+        if pmu.is_breakpoint and len(packing.sets) > 1 and len(modifiers) > 1:
+            raise EventError("Watchpoints that take turns must have the same modifiers. Make them equal.")
         if packing.resident:
             yield Rotation(pmu, (packing.resident,), self.places_of(pmu), pinned=True)
         if packing.sets:

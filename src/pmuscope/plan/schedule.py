@@ -1,39 +1,43 @@
 """The adaptive schedule: which set gets the counters next."""
 
-import heapq
+import bisect
 import random
 
 import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_SHARE = 0.35  # of an equal share, so that no set starves
-_JITTER = 0.3
+_GOLDEN_STEP = (5**0.5 - 1) / 2
+_DRIFT = 0.02  # of the circle, per lesson
 _MEMORY = 0.998  # per turn of a set
-_PRIOR_TURNS = 4
+_PRIOR_TURNS = 16
 
 
 class Schedule:
     """Shares turns so as to minimise the events' relative errors.
 
     An event's error comes from how much its count changes between one turn and the next, relative to its mean.
-    Sets with rough events get more turns. Each set's turns are spread evenly, but with random jitter that
-    accumulates, so that they cannot stay in step with a periodic program.
+    Sets with rough events get more turns.
+
+    Each set owns an arc of a circle, as long as its share, and a pointer moves on by the golden ratio at every
+    turn. That spreads a set's turns evenly over time and over every phase of a periodic program, far better than
+    chance would. A slight random drift breaks up the few periods that could keep step even with that.
     """
+
+    TURNS_PER_LESSON = 64
 
     def __init__(self, sets: int, width: int, seed: int | None = None) -> None:
         self._random = random.Random(seed).random
-        self._queue = [(index / sets, index) for index in range(sets)]
-        self._stride = [1.0] * sets
+        self._pointer = self._random() / sets - _GOLDEN_STEP  # the first turn is the first set's
+        self._arc_ends = [index / sets for index in range(1, sets)]
         self._last = np.zeros((sets, width))
         self._turns = np.zeros(sets)
         self._sum = np.zeros((sets, width))
         self._change = np.zeros((sets, width))
 
     def next_set(self) -> int:
-        due, index = self._queue[0]
-        stride = self._stride[index] * (1 + _JITTER * (2 * self._random() - 1))
-        heapq.heapreplace(self._queue, (due + stride, index))
-        return index
+        self._pointer = (self._pointer + _GOLDEN_STEP) % 1
+        return bisect.bisect(self._arc_ends, self._pointer)
 
     def learn(self, sets: NDArray[np.int64], counts: NDArray[np.float64]) -> None:
         """Take in turns, oldest first: the set of each, and its counts as [turn, event]."""
@@ -53,5 +57,7 @@ class Schedule:
         roughness = np.sqrt(self._change * self._turns[:, None]) / np.maximum(self._sum, 1)
         need = roughness.sum(axis=1)
         need = (need * self._turns + need.mean() * _PRIOR_TURNS) / (self._turns + _PRIOR_TURNS)
-        share = need ** (2 / 3) + 1e-9  # errors fall with the square root of the share
-        self._stride = (1 / np.maximum(share / share.mean(), _LEAST_SHARE)).tolist()
+        share = np.sqrt(need) + 1e-9  # less than in proportion: roughness is itself uncertain
+        share = np.maximum(share / share.mean(), _LEAST_SHARE)
+        self._arc_ends = (np.cumsum(share[:-1]) / share.sum()).tolist()
+        self._pointer += _DRIFT * (self._random() - 0.5)

@@ -35,7 +35,7 @@ class RecordingWriter:
     """Appends batches. Each is on its way to the disk when `write` returns, and is readable without the rest."""
 
     def __init__(self, file: BinaryIO, layout: Layout, health: Health) -> None:
-        self._file = io.BufferedWriter(file, 1 << 20)  # type: ignore[type-var]
+        self._file = io.BufferedWriter(file, 1 << 20)
         self._journal, self._health = LayoutJournal(layout), health
         header = json.dumps({"version": FORMAT_VERSION, **self._journal.update()})
         options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)

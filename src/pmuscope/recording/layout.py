@@ -48,6 +48,9 @@ class Layout:
     Two keys are not for grouping. `spans` lists the topology keys ("core cluster") of which an uncore unit
     serves several values, so that it has none. `restates` is the index of a channel whose counts this one
     and others split up by thread; they take its place when grouping by thread or pid, and are otherwise ignored.
+
+    A region's channel has `within`, the name of the region around it, if it was nested. That one has its counts
+    too, so it is ignored unless grouping by region.
     """
 
     start_ns: int = 0  # when the run began, on the slices' clock (CLOCK_MONOTONIC when live)

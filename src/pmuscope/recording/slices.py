@@ -46,6 +46,9 @@ class Slices:
 
     The unobserved stretch begins `gap_at_ns` into the span and lasts `gap_ns`, in wall time. `gap_ns` 0
     on a partly observed slice means that the position is unknown.
+
+    On a channel with a `region`, `enabled_ns` and `running_ns` count executions, not time. A slice is one
+    execution, after a gap that holds those which its set did not see.
     """
 
     set_id: int  # index into Layout.sets

@@ -47,12 +47,15 @@ class JsonReport:
 
 def _timeline_rows(buckets: Buckets) -> Iterator[dict[str, Any]]:
     series = [
-        (buckets.names[row], dict(zip(buckets.key_names, buckets.keys[group], strict=True)))
-        + tuple(list(map(plain, array[row, group].tolist())) for array in buckets.values)
+        (
+            buckets.names[row],
+            dict(zip(buckets.key_names, buckets.keys[group], strict=True)),
+            [list(map(plain, array[row, group].tolist())) for array in buckets.values],
+        )
         for row, group in buckets.series
     ]
     for at, time_ns in enumerate(buckets.time_ns.tolist()):
-        for name, keys, value, low, high, coverage in series:
+        for name, keys, (value, low, high, coverage) in series:
             yield {
                 "time_ns": time_ns,
                 "name": name,

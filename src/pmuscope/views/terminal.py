@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from pmuscope.analysis.grouping import THREAD_KEYS
@@ -149,7 +150,9 @@ def format_buckets(buckets: Buckets, *, header: bool) -> str:
     width = max(map(len, [heading, *labels]))
     lines = [f"{'time (s)':>12}  {heading:{width}}  {'value':>18}"] if header else []
     rows, groups = zip(*buckets.series, strict=True) if buckets.series else ((), ())
-    columns = (array[rows, groups].T.tolist() if rows else [] for array in buckets.values)
+    columns: Iterator[list[Any]] = (
+        array[rows, groups].T.tolist() if rows else [] for array in buckets.values
+    )
     for time_ns, *series in zip(buckets.time_ns.tolist(), *columns, strict=False):
         for label, row, value, low, high, coverage in zip(labels, rows, *series, strict=True):
             unit = buckets.units[row]

@@ -1,0 +1,143 @@
+"""Totals that were not multiplexed are exact, for every kind of target."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from live import GETPPID, gated, perf, recording, values
+from support import COMMAND, lacking, pmuscope, pmuscope_json
+
+from pmuscope import load
+from pmuscope.linux import tasks
+
+
+def total(path, **options):
+    return {row[options.get("by", "name")]: row["value"] for row in load(path).totals(**options).to_pylist()}
+
+
+def test_threads_and_children_are_counted_from_exec_as_perf_does(known):
+    events, command = (
+        f"{GETPPID},syscalls:sys_enter_execve,syscalls:sys_exit_execve",
+        [known, "calls", 5000, 3, 4],
+    )
+    ours = values(pmuscope_json("stat", "-e", events, "--", *command))
+    theirs = {
+        line.split(",")[2]: int(line.split(",")[0])
+        for line in perf("stat", "-x,", "-e", events, *command).split()
+    }
+    assert ours == theirs
+    assert ours[GETPPID] == 40_000
+
+
+def test_a_recording_adds_up_every_way(known, tmp_path):
+    pmuscope(
+        "record", "-e", GETPPID, "--by", "thread", "-o", tmp_path / "a", "--", known, "calls", 200_000, 2, 2
+    )
+    run = load(tmp_path / "a")
+    (row,) = run.totals().to_pylist()
+    assert (row["value"], row["low"], row["high"], row["coverage"], row["quality"]) == (
+        *[1e6] * 3,
+        1,
+        "exact",
+    )
+    assert run.totals(by="thread")["value"].to_pylist() == [200_000] * 5
+    assert sorted(run.totals(by="pid")["value"].to_pylist()) == [200_000, 200_000, 600_000]
+    assert sum(run.totals(by="cpu")["value"].to_pylist()) == 1e6
+    assert sum(run.slices()["count"].to_pylist()) == 1e6
+    for interval, by in (("1ms", None), ("7ms", "cpu"), ("3ms", "thread")):
+        assert sum(filter(None, run.timeline(interval, by)["value"].to_pylist())) == 1e6
+
+
+def test_many_short_lived_children_and_threads(known):
+    events = f"{GETPPID},syscalls:sys_enter_get*id,faults"
+    report = pmuscope_json("stat", "-e", events, "--slice", "200us", "--", known, "calls", 10, 300, 1000)
+    assert values(report)[GETPPID] == 13_010
+
+
+def test_a_running_process_with_the_threads_it_has(known, tmp_path):
+    with (
+        gated(known, 3000, 3, 0) as target,
+        recording(tmp_path / "a", "-e", GETPPID, "-p", target.pid) as recorder,
+    ):
+        threads = tasks.threads_of(target.pid)
+        target.communicate("x")
+        assert recorder.wait(30) == 0
+    assert total(tmp_path / "a", by="thread") == dict.fromkeys(threads, 3000)
+
+
+def test_one_thread_alone(known, tmp_path):
+    with (
+        gated(known, 3000, 3, 2) as target,
+        recording(tmp_path / "a", "-e", GETPPID, "-t", target.pid) as recorder,
+    ):
+        target.communicate("x")
+        assert recorder.wait(30) == 0
+    assert total(tmp_path / "a") == {GETPPID: 3000}
+
+
+def test_chosen_cpus(known):
+    cpu = max(os.sched_getaffinity(0))
+    command = ["taskset", "-c", cpu, known, "calls", 100_000, 0, 0]
+    report = pmuscope_json("stat", "-e", GETPPID, "-C", cpu, "--by", "cpu", "--slice", "1ms", "--", *command)
+    assert values(report, "cpu").keys() == {cpu}
+    assert values(report, "cpu")[cpu] >= 100_000
+
+
+@pytest.fixture
+def cgroups():
+    root = Path(tasks.cgroup_directory("/"))
+    paths = [root / f"pmuscope-test-{os.getpid()}-{number}" for number in range(2)]
+    try:
+        for path in paths:
+            path.mkdir()
+    except OSError:
+        lacking("a writable cgroup file system")
+    yield paths
+    for path in paths:
+        path.rmdir()
+
+
+@pytest.mark.parametrize("engine", ["ring", "switch"])
+def test_several_cgroups(known, cgroups, tmp_path, engine):
+    names = ",".join(path.name for path in cgroups)
+    with recording(tmp_path / "a", "-e", GETPPID, "-G", names, "--engine", engine) as recorder:
+        for path, calls in zip(cgroups, (100_000, 300), strict=True):
+            with gated(known, calls, 1, 1) as target:
+                (path / "cgroup.procs").write_text(str(target.pid))
+                target.communicate("x")
+        recorder.send_signal(signal.SIGINT)
+        recorder.wait(30)
+    assert total(tmp_path / "a", by="cgroup") == {cgroups[0].name: 300_000, cgroups[1].name: 900}
+    assert load(tmp_path / "a").totals()["quality"].to_pylist() == ["exact"]
+
+
+def test_a_delay_skips_the_warm_up(known):
+    script = f"{known} calls 1000 0 0; sleep 2; {known} calls 77 0 0"
+    assert values(pmuscope_json("stat", "-e", GETPPID, "-D", "1000", "--", "sh", "-c", script))[GETPPID] == 77
+
+
+def test_a_stopped_recorder_loses_records_but_no_counts(known, cgroups, tmp_path):
+    """A cgroup's timer has no allowance, so it fills the ring while the recorder is stopped."""
+    events = f"{GETPPID},syscalls:sys_enter_get*"
+    with recording(tmp_path / "a", "-e", events, "-G", cgroups[0].name, "--slice", "100us") as recorder:
+        for stopped in (True, False):
+            recorder.send_signal(signal.SIGSTOP if stopped else signal.SIGCONT)
+            time.sleep(0.3)
+            with gated(known, 12_000_000 if stopped else 100_000, 1, 0) as target:
+                (cgroups[0] / "cgroup.procs").write_text(str(target.pid))
+                target.communicate("x")
+        recorder.terminate()
+        recorder.wait(30)
+    run = load(tmp_path / "a")
+    row = run.totals().to_pylist()[0]
+    assert run.health.records_lost > 0
+    assert (row["value"], row["quality"]) == (24_200_000, "exact")
+
+
+def test_tracefs_is_found_without_leaving_a_mount(known):
+    script = 'umount -a -t tracefs,debugfs; "$@" && ! grep tracefs /proc/self/mounts'
+    command = ["unshare", "--mount", "sh", "-c", script, "-", *COMMAND, "stat", "-e", GETPPID, "true"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
