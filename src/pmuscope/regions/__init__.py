@@ -1,0 +1,1 @@
+"""Counting at the edges of a program's own regions."""
