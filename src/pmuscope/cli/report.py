@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from pmuscope.cli import inputs, options
+from pmuscope.cli.output import create_text
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also print a timeline with buckets this wide",
     )
     options.add_metrics(parser)
+    parser.add_argument("--html", metavar="OUT", help="write an interactive page, which works offline")
     inputs.add_format(parser)
     parser.add_argument(
         "--dump", action="store_true", help="print the raw layout of perf.data or a PMCU stream"
@@ -35,7 +37,16 @@ def run(args: argparse.Namespace) -> int:
         for path in args.files:
             sys.stdout.writelines(dump(path, args.format))
         return 0
-    results = inputs.open_files(args)
+    results = inputs.open_files(args, output=args.html)
+    if args.html:
+        from pmuscope.views.html import render_html
+
+        page = render_html(results, args.by, fine_ns=args.interval, metrics=args.metrics)
+        with create_text(args.html) as file:
+            file.write(page)
+        options.tell(f"wrote {args.html} ({len(page) / 1e6:.1f} MB). Open it in a browser.")
+        if not args.json:
+            return 0
     report = JsonReport() if args.json else None
     outline = None if report or args.interval else results.outline(args.by)
     if args.metrics:
