@@ -58,7 +58,7 @@ def prepare(request: Request) -> Prepared:
     if not (request.events or request.metrics or device_plans):
         hardware = [generic.DEFAULT_HARDWARE] if resolver.pmus.cores else []
         specs = parse_event_lists([generic.DEFAULT_SOFTWARE, *hardware])
-    events, metrics = _resolve(specs, metric_lists, resolver)
+    events, metrics = _resolve(specs, metric_lists, resolver, request.target)
     wishes = (
         replace(request.wishes, engine=None)
         if request.wishes.engine in devices.ENGINE_MODULES
@@ -119,7 +119,7 @@ def event_infos(plan: Plan, target: Target) -> list[EventInfo]:
 
 
 def _resolve(
-    specs: list[Spec], metric_lists: list[str], resolver: Resolver
+    specs: list[Spec], metric_lists: list[str], resolver: Resolver, target: Target
 ) -> tuple[list[Event], list[MetricInfo]]:
     events: list[Event] = resolver.resolve(specs)
     metrics: list[MetricInfo] = []
@@ -127,7 +127,8 @@ def _resolve(
         from pmuscope.events.metric_topdown import lead_topdown_with_slots
         from pmuscope.events.metrics import resolve_metrics
 
-        events, metrics = resolve_metrics(metric_lists, resolver, events)
+        core_wide = not (target.watches_tasks or target.cpus or target.cgroups)
+        events, metrics = resolve_metrics(metric_lists, resolver, events, core_wide=core_wide)
         events = lead_topdown_with_slots(events, resolver)
     return events, metrics
 

@@ -8,6 +8,7 @@ import re
 from pmuscope.linux.sysfs import CPU_DIRECTORY, Sysfs, read_setting
 
 _MIDR_VERSION = 0x00F0000F  # the variant and the revision
+_MIDR_FIELDS = {"CPU implementer": 24, "CPU variant": 20, "CPU part": 4, "CPU revision": 0}
 _X86_VENDORS = {"0000": "GenuineIntel", "0002": "AuthenticAMD"}
 
 
@@ -16,21 +17,23 @@ def read_cpu_id(sysfs: Sysfs, cpu: int = 0) -> str:
     return (
         os.environ.get("PERF_CPUID")
         or sysfs.read(CPU_DIRECTORY, f"cpu{cpu}/regs/identification/midr_el1")
-        or _from_cpuinfo(sysfs)
+        or _from_cpuinfo(sysfs, cpu)
         or _from_modalias(sysfs)
     )
 
 
-def _from_cpuinfo(sysfs: Sysfs) -> str:
+def _from_cpuinfo(sysfs: Sysfs, cpu: int) -> str:
     path = os.path.realpath(sysfs.path("../proc/cpuinfo"))
     if path == "/proc/cpuinfo" and not sysfs.is_live:
         return ""  # that describes this machine, not the copied one
-    first_cpu = (read_setting(path) or "").partition("\n\n")[0]
-    facts = dict(re.findall(r"^(vendor_id|cpu family|model|stepping)\s*: (\w+)$", first_cpu, re.MULTILINE))
+    text = read_setting(path) or ""
+    section = text[max(text.find(f"processor\t: {cpu}\n"), 0) :].partition("\n\n")[0]
+    facts = {name.strip(): value for name, _, value in (line.partition(": ") for line in section.split("\n"))}
     try:
-        return (
-            f"{facts['vendor_id']}-{facts['cpu family']}-{int(facts['model']):X}-{int(facts['stepping']):X}"
-        )
+        if "CPU part" in facts:
+            return f"{0xF0000 | sum(int(facts[name], 0) << bit for name, bit in _MIDR_FIELDS.items()):#018x}"
+        model, stepping = int(facts["model"]), int(facts["stepping"])
+        return f"{facts['vendor_id']}-{facts['cpu family']}-{model:X}-{stepping:X}"
     except (KeyError, ValueError):
         return ""
 

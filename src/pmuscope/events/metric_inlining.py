@@ -119,8 +119,11 @@ class Inliner:
         expression = self._expand(definition)
         events = tuple(one for one in expression.names if one != DURATION)
         text = expression.text
-        if "#num_c" in text:
-            text = Formula(text).rewrite(lambda leaf: self._by_package(leaf, events)).text
+        if "#num_c" in text or "source_count" in text:
+            formula = Formula(text)
+            # Analysis counts the units of those events whose values the formula uses.
+            unused = "".join(f" + 0 * {quote_name(one)}" for one in events if one not in formula.names)
+            text = Formula(f"({text}){unused}").rewrite(lambda leaf: self._by_package(leaf, events)).text
         return Inlined(MetricInfo(name, text, definition.unit, definition.scale), definition, events)
 
     def _by_package(self, leaf: Leaf, events: Sequence[str]) -> Expression:

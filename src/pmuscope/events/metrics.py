@@ -10,7 +10,6 @@ from pmuscope.events.catalog import CORE
 from pmuscope.events.metric_definitions import BUILT_IN, Definition, Definitions, parse_metric_lists
 from pmuscope.events.metric_inlining import Inlined, Inliner, Operand
 from pmuscope.events.metric_recorded import metrics_for_recording
-from pmuscope.events.metric_topdown import lead_topdown_with_slots
 from pmuscope.events.model import Event
 from pmuscope.events.resolver import Resolver
 from pmuscope.events.syntax import Spec, refuse_too_many
@@ -18,22 +17,23 @@ from pmuscope.linux.sysfs import CPU_DIRECTORY, read_setting
 from pmuscope.linux.topology import read_topology
 from pmuscope.recording.layout import MetricInfo
 
-__all__ = ["lead_topdown_with_slots", "list_metrics", "metrics_for_recording", "resolve_metrics"]
+__all__ = ["list_metrics", "metrics_for_recording", "resolve_metrics"]
 
 _FEWEST_COUNTERS = 4  # assumed where the catalog does not say
 
 
 def resolve_metrics(
-    texts: Sequence[str], resolver: Resolver, events: Sequence[Event]
+    texts: Sequence[str], resolver: Resolver, events: Sequence[Event], *, core_wide: bool = False
 ) -> tuple[list[Event], list[MetricInfo]]:
     """Return `events` followed by the hidden ones that the metrics need as well, and the metrics.
 
-    Each metric's events become a weak group, as far as they are not in a group already.
+    Each metric's events become a weak group, as far as they are not in a group already. `core_wide`
+    says that every thread of every core is counted.
     """
     requests = parse_metric_lists(texts)
     if not requests:
         return list(events), []
-    machine = _Machine(resolver, events)
+    machine = _Machine(resolver, events, core_wide)
     own = [request.definition for request in requests if request.definition]
     metrics = Inliner(Definitions([*own, *_definitions(resolver)]), machine).select(requests)
     helpers = dict.fromkeys(machine.by_name[name] for metric in metrics for name in metric.events)
@@ -101,12 +101,13 @@ def _identity(event: Event) -> Hashable:
 class _Machine:
     """The surroundings of metrics that are about to be counted."""
 
-    def __init__(self, resolver: Resolver, events: Sequence[Event]) -> None:
+    def __init__(self, resolver: Resolver, events: Sequence[Event], core_wide: bool = False) -> None:
         self.catalog = resolver.catalog
         self.given = frozenset(events)
         self.by_name = {event.name: event for event in reversed(events)}
         self._by_identity = {_identity(event): event for event in reversed(self.by_name.values())}
         self._resolver = resolver
+        self._core_wide = core_wide
         self._operands: dict[tuple[str, str, bool], list[Operand]] = {}
 
     def operands(self, name: str, definition: Definition) -> list[Operand]:
@@ -150,7 +151,7 @@ class _Machine:
         if name == "#smt_on":
             return sysfs.read(CPU_DIRECTORY, "smt/active") == "1"
         if name == "#core_wide":
-            return False  # the branch that holds for one thread of a core, and so for every row
+            return self._core_wide
         if name == "#has_pmem":
             return "NFIT" in sysfs.names("firmware/acpi/tables")
         if name == "#slots":

@@ -67,7 +67,7 @@ def read_lines(path: str) -> Lines:
             tables.append(table)
         _account_for_others(chunk.filter(~is_count), np.flatnonzero(~is_count) + before + 1, lines)
         before += len(chunk)
-    if not tables:
+    if not any(map(len, tables)):
         raise FormatError(
             f"{path} has no counts as `perf stat -x,` or `perf stat -j` prints them. Use one of those."
         )

@@ -1,0 +1,1 @@
+"""Other machines' sysfs trees, and the kernel's catalog, made at test time."""
