@@ -142,7 +142,9 @@ class RingDecoder:
         stream_set.started[places] = True
         deltas[opening] = 0
 
-        span, end = deltas[:, TIME], samples[:, TIME]
+        # The time at which a CPU went offline is inferred, and can come out before its last sample.
+        span = np.maximum(deltas[:, TIME], 0)
+        end = samples[:, TIME] + span - deltas[:, TIME]
         enabled = span if stream_set.follows_wall_time else deltas[:, ENABLED]
         scheduled = np.clip(enabled - (deltas[:, ENABLED] - deltas[:, RUNNING]), 0, enabled)
         # The witness is a clock that stops when the group is throttled, which running time does not show. It is
