@@ -1,10 +1,13 @@
-"""Plain perf events in the guest: the truth to compare with, and competitors for counters."""
+"""Plain perf events in the guest: the truth to compare with, competitors for counters, and known answers."""
 
 import os
 import struct
 from pathlib import Path
 
+from lab.guest import CORE_PMU
 from pmuscope.linux import abi, syscalls
+
+INSTRUCTIONS = 0x08
 
 
 class RawCounter:
@@ -19,3 +22,13 @@ class RawCounter:
 
     def close(self):
         os.close(self._fd)
+
+
+def hold_core_counters(count, cpus):
+    """Pinned events that take general counters, as another profiler would."""
+    return [RawCounter(CORE_PMU, INSTRUCTIONS, cpu, pinned=1) for cpu in cpus for _ in range(count)]
+
+
+def cycle_counters(count):
+    """An argument for -e: events c0, c1... that each count one for every nanosecond."""
+    return ",".join(f"r11/name=c{number}/" for number in range(count))

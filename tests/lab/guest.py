@@ -1,9 +1,11 @@
 """What scenarios call inside the guest."""
 
+import ctypes
 import json
 import os
 import sys
 import tempfile
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ CPUS = range(4)  # 0 and 1 are socket 0; 2 and 3 are socket 1
 CORE_PMU = "armv8_pmuv3"
 USER = 1000
 PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
+_PR_SET_DUMPABLE = 4
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ def _exit_with(function, user):
         if user is not None:
             os.setgid(user)
             os.setuid(user)
+            ctypes.CDLL(None).prctl(
+                _PR_SET_DUMPABLE, 1
+            )  # as exec would, or it could not watch its own children
         status = function() or 0
     except SystemExit as request:
         status = request.code
@@ -87,6 +93,21 @@ def start(*arguments, user=None):
 def pmuscope(*arguments, status=0, user=None):
     """Run the pmuscope command, and check its exit status and that it printed no traceback."""
     return start(*arguments, user=user).finish(status)
+
+
+def record(*arguments, output="run.pmu", user=None):
+    """Start `pmuscope record` in the background, and return once it is counting."""
+    recorder = start("record", "-o", output, *arguments, user=user)
+    while not os.path.exists(output):
+        assert not os.waitid(os.P_PID, recorder.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), recorder.wait()
+        time.sleep(0.01)
+    time.sleep(0.1)
+    return recorder
+
+
+def stay_on(cpu):
+    """QEMU runs one CPU at a time, so a recorder on another CPU stalls the monitored one, even mid-switch."""
+    os.sched_setaffinity(0, {cpu})
 
 
 def set_online(cpu, online):

@@ -19,8 +19,9 @@ static long long read_clock(clockid_t clock)
 static void *spin(void *unused)
 {
 	while (read_clock(CLOCK_THREAD_CPUTIME_ID) < budget_ns)
-		for (int i = 0; i < 5000; i++)
-			__asm__ volatile(".rept 20\n nop\n .endr"); /* the cheapest instruction to emulate */
+		for (int i = 0; i < 100; i++)
+			/* QEMU runs one CPU at a time. Without the yield, it starves the others. */
+			__asm__ volatile(".rept 400\n nop\n .endr\n yield");
 	return unused;
 }
 
