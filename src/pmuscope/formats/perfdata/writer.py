@@ -34,6 +34,7 @@ class PerfDataWriter:
 
     The events of `header` are written at once, and the rest of it (texts, cpu_count, command_line, pmu_names,
     build_ids, the events' names) on `close`. With several events, each needs SAMPLE_IDENTIFIER and its ids.
+    `perf script` wants SAMPLE_IP as well.
     """
 
     def __init__(self, output: BinaryIO, header: Header) -> None:
