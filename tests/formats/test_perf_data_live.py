@@ -97,7 +97,7 @@ def test_stat_record_matches_what_perf_printed(tmp_path):
     printed = perf(
         "stat", "record", "-o", "perf.data", "-x,", "-e", "page-faults,task-clock", *WORK, cwd=tmp_path
     ).stderr.decode()
-    faults, clock_ms = (float(line.split(",")[0]) for line in printed.splitlines() if line[:1].isdigit())
+    faults, clock_ms = map(float, re.findall(r"^ *([\d.]+),", printed, re.M))
     assert totals(tmp_path / "perf.data") == {
         "page-faults": faults,
         "task-clock": pytest.approx(clock_ms * 1e6, abs=1e4),

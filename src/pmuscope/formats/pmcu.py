@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import os
 import stat
 from collections.abc import Iterator
@@ -86,8 +87,11 @@ class Stream:
         per_window = max(min(WINDOW_BYTES // header.sample_bytes, samples), 1)
         buffer = np.empty(per_window * header.sample_bytes, np.uint8).data
         with open(self.path, "rb") as file:
-            for first in range(0, samples, per_window):
-                positions = header.positions(np.arange(first, min(first + per_window, samples)))
+            # The first sample goes alone, so that in all others each turn follows an equal gap.
+            for first, after in itertools.pairwise(
+                [0, *range(1, samples, per_window), samples] * bool(samples)
+            ):
+                positions = header.positions(np.arange(first, after))
                 firsts = run_starts(positions // header.chunk_bytes).tolist()
                 for start, end in zip(firsts, [*firsts[1:], len(positions)], strict=True):
                     target = buffer[start * header.sample_bytes : end * header.sample_bytes]
@@ -95,7 +99,7 @@ class Stream:
                         file.fileno(), int(positions[start]), target[: self.size - positions[start]]
                     )
                 number = first * header.subsamples
-                yield number, header.samples_in(buffer).ravel()[: count - number]
+                yield number, header.samples_in(buffer)[: after - first].ravel()[: count - number]
 
 
 def raw_stream(path: Path, slice_ns: int | None = None) -> Stream:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Ints, Slices
 
 MOST_TASK_CHANNELS = 1 << 18
+_STAGED_ROWS = 256
 
 
 class Slicer:
@@ -49,6 +51,7 @@ class Slicer:
                 self._turns.append(_Turn(layout, list(used.values()), turn, _as_index(list(used)), start_ns))
         if cycles is not None:
             self._turns.append(_Turn(layout, [cycles], slice(None), None, start_ns))
+        self._task_channel = functools.cache(self._add_task_channel)
         self._last_tasks: Ints = np.zeros((len(self._channels), 1), np.int64)
 
     def slices(
@@ -66,9 +69,9 @@ class Slicer:
                 continue
             own = subsamples[turn.subsamples]
             counts = own["cycles"][:, None] if turn.rows is None else own["counts"][:, turn.rows]
-            values = counts[:, :, self._positions].transpose(1, 2, 0).copy()
+            values = _transposed(counts[:, :, self._positions]).reshape(counts.shape[1], -1)
             own_flags = 0 if flags is None else flags[turn.subsamples]
-            block = self._block(turn, ends, values.reshape(len(values), -1), self._period_ns, own_flags)
+            block = self._block(turn, ends, values, self._period_ns, own_flags)
             yield block
             if tasks is not None:
                 yield replace(block, channel=tasks[:, turn.subsamples].ravel()).by_channel()
@@ -86,33 +89,31 @@ class Slicer:
     def _block(self, turn: _Turn, ends: Ints, values: Ints, running_ns: int, flags: Ints | int) -> Slices:
         starts = np.append(turn.seen_to_ns, ends[:-1])
         turn.seen_to_ns = int(ends[-1])
-        copies = len(self._channels)
+        spans = ends - starts
+        span = int(spans[0]) if (spans == spans[0]).all() else spans
 
         def column(per_turn: Ints | int) -> Ints:
-            if np.min(per_turn) == np.max(per_turn):  # most are constant, and then cost no memory
-                return np.broadcast_to(np.int64(np.min(per_turn)), copies * len(ends))
-            return np.tile(per_turn, copies)
+            if isinstance(per_turn, int):  # most are constant, and then cost no memory
+                return np.ndarray(values.shape[1], np.int64, np.int64(per_turn).tobytes(), strides=0)
+            return np.tile(per_turn, len(self._channels))
 
-        spans = ends - starts
-        channel = np.repeat(self._channels, len(ends))
-        columns = (starts, ends, spans, running_ns, 0, spans - running_ns, flags)
-        return Slices(turn.set_id, channel, *[*map(column, columns), values])
+        columns = (starts, ends, span, running_ns, 0, span - running_ns, flags)
+        return Slices(turn.set_id, self._channels.repeat(len(ends)), *[*map(column, columns), values])
 
     def _task_channels(self, subsamples: NDArray[np.void]) -> Ints:
         """As [CPU, subsample]. Which of the two context ids holds the task depends on the kernel's level."""
         first, second = subsamples["contexts"][:, :, self._positions].transpose(1, 2, 0)
         pairs = self._channels[:, None] << 32 | np.where(second, second, first)
         distinct, inverse = np.unique(pairs, return_inverse=True)
-        channels = []
-        for parent, task in zip((distinct >> 32).tolist(), (distinct & 0xFFFF_FFFF).tolist(), strict=True):
-            keys = self._layout.channels[parent] | {"pid": task, "thread": task, "restates": parent}
-            channels.append(self._layout.channel(**keys))
-            if channels[-1] > MOST_TASK_CHANNELS:
-                raise PmuscopeError(
-                    f"There are over {MOST_TASK_CHANNELS:,} pairs of CPU and task. Group by cpu."
-                )
-        self._last_tasks = np.array(channels, np.int64)[inverse].reshape(pairs.shape)
+        channels = np.array(list(map(self._task_channel, distinct.tolist())), np.int64)
+        self._last_tasks = channels[inverse].reshape(pairs.shape)
         return self._last_tasks
+
+    def _add_task_channel(self, pair: int) -> int:
+        if len(self._layout.channels) > MOST_TASK_CHANNELS:
+            raise PmuscopeError(f"The context ids make over {MOST_TASK_CHANNELS:,} pairs of CPU and task.")
+        parent, task = divmod(pair, 1 << 32)
+        return self._layout.channel(**self._layout.channels[parent], pid=task, thread=task, restates=parent)
 
 
 class _Turn:
@@ -129,3 +130,19 @@ class _Turn:
 def _as_index(indexes: list[int]) -> Any:
     """A slice where that is the same, because it selects without copying."""
     return slice(len(indexes)) if indexes == list(range(len(indexes))) else np.array(indexes)
+
+
+def _transposed(counts: Ints) -> Ints:
+    """A copy of [subsample, event, CPU] as [event and CPU, subsample].
+
+    Rows that lie a multiple of 1 KiB apart compete for the same few lines of cache, so they are first copied,
+    a few at a time, to rows of an odd length.
+    """
+    width = counts[0].size
+    result = np.empty((width, len(counts)), np.int64)
+    staging = np.empty((_STAGED_ROWS, width + 1), np.int64)[:, :width]
+    for first in range(0, len(counts), _STAGED_ROWS):
+        rows = counts[first : first + _STAGED_ROWS].reshape(-1, width)
+        staging[: len(rows)] = rows
+        result[:, first : first + len(rows)] = staging[: len(rows)].T
+    return result
