@@ -26,7 +26,7 @@ from pmuscope.formats.perfdata.sample_id import split_by
 from pmuscope.recording.layout import EventInfo, Health, Layout
 from pmuscope.recording.slices import Slices, run_starts
 
-WINDOW_BYTES = 16 << 20
+WINDOW_BYTES = 24 << 20
 _MOST_STREAMS = 64
 
 
