@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-from typing import BinaryIO
 
 from pmuscope.errors import PmuscopeError, suggestion
 from pmuscope.formats.perfdata.auxtrace import Table
@@ -27,15 +26,13 @@ def choose_binaries(profile: Profile, pattern: str | None) -> list[int]:
     return sorted(chosen, key=lambda number: -counts[number])
 
 
-def write_autofdo(profile: Profile, images: list[int], output: BinaryIO) -> None:
-    """A section for each image, laid out as simpleperf does. AutoFDO reads only the first."""
-    for number in images:
-        image = profile.images[number]
-        lines = [*_counted(profile.ranges, number, "-"), "0", *_counted(profile.branches, number, "->")]
-        if image.build_id:
-            lines.append(f"// build_id: 0x{image.build_id.hex():0<40}")
-        lines += [f"// {' '.join(image.name.splitlines())}", "", ""]
-        output.write(os.fsencode("\n".join(lines)))
+def section(profile: Profile, number: int) -> str:
+    """One image's ranges, no single addresses, and its branches; then comments as simpleperf writes them."""
+    image = profile.images[number]
+    lines = [*_counted(profile.ranges, number, "-"), "0", *_counted(profile.branches, number, "->")]
+    if image.build_id:
+        lines.append(f"// build_id: 0x{image.build_id.hex():0<40}")
+    return "\n".join([*lines, f"// {ascii(image.name)[1:-1]}", "", ""])
 
 
 def _counted(rows: Table, image: int, joint: str) -> list[str]:

@@ -32,6 +32,7 @@ class Image:
     paths: tuple[str, ...] = ()  # where it may be, best first
     build_id: bytes = b""
     why_missing: str = ""  # why none of `paths` would do, or there are none
+    fix: str = ""  # for when none of `paths` will do
     path: str | None = None  # where it was found, once the trace reaches it
     is_elf: bool = False
     _memory: np.typing.NDArray[np.uint8] | None = field(default=None, repr=False)
@@ -49,7 +50,7 @@ class Image:
             else:
                 self.path = path
                 return self._memory.ctypes.data, len(self._memory)
-        self.why_missing = self.why_missing or "; ".join(reasons[:1])
+        self.why_missing = self.why_missing or ". ".join(filter(None, [*reasons[:1], self.fix]))
         return 0, 0
 
     def _map(self, path: str) -> np.typing.NDArray[np.uint8]:

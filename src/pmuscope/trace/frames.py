@@ -81,7 +81,7 @@ class Frames:
     def _payload(self) -> NDArray[np.uint8]:
         low_bits = np.unpackbits(self._frames[:, -1], bitorder="little").reshape(-1, FRAME_BYTES // 2)
         pairs = (self._frames.view("<u2") & 0xFFFE | low_bits).astype("<u2", copy=False)
-        payload = pairs.view(np.uint8)[:, :_PAYLOAD_BYTES].flatten()
+        payload: NDArray[np.uint8] = pairs.view(np.uint8)[:, :_PAYLOAD_BYTES].flatten()
         payload[self._late_at] = payload[self._late_at + 1]
         return payload
 

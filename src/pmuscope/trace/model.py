@@ -60,6 +60,16 @@ class Trace:
             for at in range(0, size, BATCH_BYTES):
                 yield self.read(offset + at, min(BATCH_BYTES, size - at))
 
+    def bytes_by_trace_id(self) -> list[dict[int | None, int]]:
+        """For each block, the bytes of each source. The key is None where the source is unknown."""
+        found: list[dict[int | None, int]] = [{} for _ in self.split.blocks]
+        for piece in self.pieces(range(len(found)), with_data=False):
+            trace_id = None if piece.trace_id == UNKNOWN_ID else piece.trace_id
+            if piece.trace_id is None and (unit := self.unit_of(piece.block, None)):
+                trace_id = unit.trace_id
+            found[piece.block][trace_id] = found[piece.block].get(trace_id, 0) + piece.size
+        return found
+
     def pieces(self, blocks: range, *, with_data: bool = True) -> Iterator[Piece]:
         """The trace of each source in these blocks, with no frames and no padding."""
         framed = self.split.blocks["framed"][blocks.start : blocks.stop]

@@ -15,18 +15,15 @@ from pmuscope.trace.units import ETE, ETMV3, ETMV4, PTM, Unit
 LIBRARY = "libopencsd_c_api.so.1"
 
 # The part of ocsd_generic_trace_elem that has stayed the same since version 1.0.
-_ELEMENT_FIELDS = {
-    "kind": (0, "i4"),
-    "start": (8, "i8"),
-    "end": (16, "i8"),
-    "context_id": (32, "u4"),
-    "vmid": (36, "u4"),
-    "context_flags": (40, "u4"),
-    "last_kind": (60, "i4"),
-    "flags": (68, "u4"),
-    "instructions": (72, "u4"),
-}
-ELEMENT = np.dtype({name: (kind, offset) for name, (offset, kind) in _ELEMENT_FIELDS.items()}, align=True)
+ELEMENT = np.dtype(
+    [
+        *(("kind", "i4"), ("isa", "i4"), ("start", "i8"), ("end", "i8")),
+        *(("security", "i4"), ("level", "i4"), ("context_id", "u4"), ("vmid", "u4"), ("context_flags", "u4")),
+        *(("timestamp", "i8"), ("cycles", "u4"), ("last_kind", "i4"), ("last_subkind", "i4")),
+        *(("flags", "u4"), ("instructions", "u4")),
+    ],
+    align=True,
+)
 # Of the kinds up to EXCEPTION, all but CONTEXT and RANGE break the flow of instructions.
 NO_SYNC, CONTEXT, RANGE, RANGE_WITHOUT_PATH, NO_CODE, EXCEPTION = 1, 4, 5, 6, 7, 9
 DIRECT_BRANCH, INDIRECT_BRANCH = 1, 2

@@ -14,10 +14,10 @@ from pmuscope.linux import abi
 from pmuscope.trace import elf
 from pmuscope.trace.blocks import split
 from pmuscope.trace.code import CodeMap, Image
+from pmuscope.trace.existing import KERNEL
 from pmuscope.trace.model import CORESIGHT, Trace
 from pmuscope.trace.units import units_from_info
 
-KERNEL = "[kernel.kallsyms]"
 _KINDS = {
     AuxtraceType.CS_ETM: CORESIGHT,
     AuxtraceType.INTEL_PT: "Intel PT",
@@ -99,7 +99,9 @@ def _image(name: str, build_id: bytes, in_kernel: bool, places: CodePlaces) -> I
     if in_kernel:
         return Image(name, why_missing="a module's file lacks the relocations that the kernel applied")
     paths = places.paths(name, build_id)
-    return Image(name, paths, build_id, "" if paths else "this code was not in a file")
+    if not name.startswith("/") or name.startswith("//"):
+        return Image(name, paths, build_id, why_missing="this code was not in a file")
+    return Image(name, paths, build_id, fix="Name a directory that has the traced build with --symfs")
 
 
 def _map_kernel(code: CodeMap, record: Mmap, build_id: bytes, places: CodePlaces) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pmuscope.errors import FormatError
 
@@ -12,6 +12,7 @@ TRCCONFIGR_CONTEXT_ID = 1 << 6
 TRCCONFIGR_CONTEXT_ID_EL2 = 1 << 7 | 1 << 15  # traced in place of the VMID
 TRACE_ID_MASK = 0x7F
 
+_VALID_TRACE_IDS = range(1, 0x70)
 _ETMV3_REGISTERS = ("ETMCR", "ETMTRACEIDR", "ETMCCER", "ETMIDR")
 _ETMV4_REGISTERS = ("TRCCONFIGR", "TRCTRACEIDR", "TRCIDR0", "TRCIDR1", "TRCIDR2", "TRCIDR8", "TRCAUTHSTATUS")
 # For each protocol, the magic number and the registers that follow it in AUXTRACE_INFO.
@@ -51,9 +52,20 @@ def legacy_trace_id(cpu: int) -> int:
     return 0x10 + 2 * cpu & TRACE_ID_MASK
 
 
-def parse_hw_id(hw_id: int) -> tuple[int, int | None]:
-    """The trace id in an AUX_OUTPUT_HW_ID record, and the sink if the record is new enough to name it."""
-    return hw_id & TRACE_ID_MASK, hw_id >> 8 & 0xFFFF_FFFF if hw_id >> 56 & 0xF else None
+def with_hw_ids(units: Sequence[Unit], hw_ids: Mapping[int, int]) -> list[Unit]:
+    """Apply each CPU's AUX_OUTPUT_HW_ID. A CPU that has none while others do never traced: it gets a spare id."""
+    taken = {hw_id & TRACE_ID_MASK for hw_id in hw_ids.values()}
+    spare = (trace_id for trace_id in _VALID_TRACE_IDS if trace_id not in taken)
+    corrected = []
+    for unit in units:
+        if (hw_id := hw_ids.get(unit.cpu)) is not None:
+            names_sink = hw_id >> 56 & 0xF  # its minor version
+            sink = hw_id >> 8 & 0xFFFF_FFFF if names_sink else None
+            unit = replace(unit, trace_id=hw_id & TRACE_ID_MASK, sink=sink)
+        elif hw_ids:
+            unit = replace(unit, trace_id=next(spare, 0))
+        corrected.append(unit)
+    return corrected
 
 
 def etmv3_protocol(etmidr: int) -> str:
@@ -64,7 +76,8 @@ def units_from_info(words: Sequence[int], hw_ids: Mapping[int, int]) -> list[Uni
     """The units in cs_etm's AUXTRACE_INFO. `hw_ids` has each CPU's AUX_OUTPUT_HW_ID, which takes precedence."""
     if len(words) < 3 or words[0] > _NEWEST_INFO_VERSION:
         raise FormatError("its description of the trace units is cut off, or newer than version 2")
-    units, at = [], 3
+    units: list[Unit] = []
+    at = 3
     for _ in range(words[1] & 0xFFFF_FFFF):
         head = words[at : at + (3 if words[0] else 2)]  # version 0 has no count of registers
         protocol = next((name for name, (magic, _) in _STORED.items() if magic in head[:1]), None)
@@ -75,10 +88,9 @@ def units_from_info(words: Sequence[int], hw_ids: Mapping[int, int]) -> list[Uni
             raise FormatError(f"its description of trace unit {len(units)} is damaged")
         at += len(head) + count
         cpu, registers = head[1] & 0x7FFF_FFFF, dict(zip(names, values, strict=False))
-        trace_id, sink = parse_hw_id(hw_ids.get(cpu, values[1] & TRACE_ID_MASK))
         protocol = etmv3_protocol(registers["ETMIDR"]) if protocol == ETMV3 else protocol
-        units.append(Unit(f"cpu{cpu}", protocol, registers, trace_id, cpu, sink))
-    return units
+        units.append(Unit(f"cpu{cpu}", protocol, registers, values[1] & TRACE_ID_MASK, cpu))
+    return with_hw_ids(units, hw_ids)
 
 
 def info_from_units(units: Sequence[Unit], pmu_type: int) -> list[int]:
