@@ -12,7 +12,7 @@ from typing import Any
 from pmuscope.analysis.repeats import TAIL, Row, Sample, key_order
 from pmuscope.analysis.repeats_student import t_quantile
 from pmuscope.analysis.totals import Totals
-from pmuscope.durations import SECOND
+from pmuscope.durations import MS, SECOND
 from pmuscope.recording.layout import Layout
 
 _ROUNDING_STDDEV = 12**-0.5  # of a whole count: runs that all give 1 may yet vary by this much
@@ -48,8 +48,11 @@ def side_of(layout: Layout, runs: Sequence[Totals], *, per_second: bool = False)
         name, unit = rows[0]["name"], rows[0]["unit"]
         is_count = index < len(layout.events) and not layout.events[index].level
         least_stddev = _ROUNDING_STDDEV * layout.events[index].scale if is_count else 0
+        if unit == "msec":  # as perf prints the clocks
+            rows, unit, least_stddev = [_scaled(row, MS) for row in rows], "ns", 0
         if is_count and per_second:
-            rows, unit = [_per_second(row) for row in rows], f"{unit}/s"
+            rows = [_scaled(row, SECOND / row["duration_ns"] if row["duration_ns"] else None) for row in rows]
+            unit += "/s"
             least_stddev *= SECOND / max(rows[0]["duration_ns"], 1)
         notes = tuple(dict.fromkeys(note for row in rows for note in row["note"].split("; ") if note))
         series[name, seen[name, key], key] = Series(Sample.of(rows), unit, least_stddev, notes)
@@ -60,12 +63,9 @@ def side_of(layout: Layout, runs: Sequence[Totals], *, per_second: bool = False)
     return Side(series, elapsed, runs[0].keys)
 
 
-def _per_second(row: Row) -> Row:
-    is_known = row["value"] is not None and row["duration_ns"] > 0
-    return row | {
-        field: row[field] * SECOND / row["duration_ns"] if is_known else None
-        for field in ("value", "low", "high")
-    }
+def _scaled(row: Row, factor: float | None) -> Row:
+    is_known = row["value"] is not None and factor is not None
+    return row | {field: row[field] * factor if is_known else None for field in ("value", "low", "high")}
 
 
 @dataclass(frozen=True)

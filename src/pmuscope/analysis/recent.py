@@ -45,16 +45,17 @@ class Reading:
 
 class _SkippingTimeline(Timeline):
     _skipped_ns = 0
+    is_lumped = False  # the next bucket
 
     @property
     def given_until_ns(self) -> int:
         return self._first * self.width_ns
 
-    def stretch(self, until_ns: int | None, *, lumped: bool = False) -> Stretch:
-        buckets = self.take(self.pending(until_ns))
+    def stretch(self, until_ns: int | None) -> Stretch:
+        buckets, lumped = self.take(self.pending(until_ns)), self.is_lumped
         if len(buckets.time_ns):
             buckets.tally.seconds[0] += self._skipped_ns / SECOND
-            self._skipped_ns = 0
+            self._skipped_ns, self.is_lumped = 0, False
         return Stretch(buckets, self.width_ns, lumped)
 
     def skip_to(self, time_ns: int) -> None:
@@ -91,8 +92,8 @@ class Feed:
         self._summary.add(blocks)
         settled_ns = self._settled_ns(blocks, now_ns)
         for timeline, own in zip(self._timelines, stretches, strict=True):
-            lumped = earliest_ns < timeline.given_until_ns
-            own.append(timeline.stretch(None if is_last else settled_ns, lumped=lumped))
+            timeline.is_lumped |= earliest_ns < timeline.given_until_ns
+            own.append(timeline.stretch(None if is_last else settled_ns))
         return [[one for one in own if len(one.buckets.time_ns)] for own in stretches]
 
     def _settled_ns(self, blocks: Sequence[Slices], now_ns: int) -> int:
@@ -174,7 +175,7 @@ class Window:
         middles = (
             (((bins + _FIRST_BIN) << _BIN_SHIFT) + (1 << _BIN_SHIFT) // 2).astype(np.int32).view(np.float32)
         )
-        return np.minimum(np.where(bins > 0, middles, 0), self.peak)  # type: ignore[no-any-return]
+        return np.minimum(np.where(bins > 0, middles, 0), self.peak)
 
 
 def _added(earlier: Floats | None, later: Floats | None, groups: int) -> Floats | None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from pmuscope.analysis.compare import Change, Side, compare, gate, side_of
+from pmuscope.analysis.grouping import parse_by
 from pmuscope.cli import options
 from pmuscope.errors import PmuscopeError, suggestion
 from pmuscope.events.listing import matches
@@ -54,6 +55,10 @@ def _percentage(text: str) -> float:
 def run(args: argparse.Namespace) -> int:
     files = (args.before, args.after)
     results = [load(file, args.format, slice=args.slice) for file in files]
+    if "run" in parse_by(args.by, results[0].layout):
+        raise PmuscopeError(
+            "A run in one file has no counterpart in the other. See them with `report --by run`."
+        )
     for result in results if args.metrics else ():
         result.add_metrics(*args.metrics)
     sides = [side_of(one.layout, one.totals_of_runs(args.by), per_second=args.per_second) for one in results]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pmuscope.analysis.grouping import THREAD_KEYS, parse_by
 from pmuscope.analysis.recent_board import Board
 from pmuscope.capture.request import prepare
-from pmuscope.capture.session import FLUSH_NS, Session
+from pmuscope.capture.session import Session
 from pmuscope.cli import options
 from pmuscope.durations import MS, SECOND, format_duration
 from pmuscope.errors import PmuscopeError
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         health, view = session.health, View(session.layout, by, args.sort, args.filter)
         board = Board(session.layout, prepared.plan.slice_ns, args.interval, by)
         with _display(view, session.stopper.request, is_interactive, args.json) as show:
-            for blocks in session.batches(math.ceil(args.interval / math.ceil(args.interval / FLUSH_NS))):
+            for blocks in session.batches(math.ceil(args.interval / math.ceil(args.interval / SECOND))):
                 if panels := board.add(blocks, health.duration_ns, is_last=health.complete):
                     show(Frame(*panels, copy.deepcopy(health)))
         if is_interactive and not (view.is_finished or session.stopper.signalled):

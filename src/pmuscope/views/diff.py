@@ -42,7 +42,11 @@ def format_comparison(comparison: Comparison) -> str:
 
 def _runs(elapsed: Sample) -> str:
     runs = "1 run" if elapsed.runs == 1 else f"{elapsed.runs} runs"
-    return f"{runs} of {format_duration(elapsed.mean)} {_spread(elapsed) or ''}".rstrip()
+    return (
+        f"{runs} of {format_duration(elapsed.mean)} {_spread(elapsed) or ''}".rstrip()
+        if elapsed.mean
+        else runs
+    )
 
 
 def _spread(sample: Sample | None) -> str | None:

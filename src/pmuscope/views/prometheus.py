@@ -17,8 +17,7 @@ from prometheus_client import MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from pmuscope.analysis.grouping import Grouping
-from pmuscope.analysis.recent import Feed, Window, are_counts
-from pmuscope.analysis.timeline import Buckets
+from pmuscope.analysis.recent import Feed, Window
 from pmuscope.durations import SECOND
 from pmuscope.errors import PmuscopeError
 from pmuscope.recording.layout import Health, Layout
@@ -52,29 +51,23 @@ class Exporter:
     def __init__(self, layout: Layout, health: Health, slice_ns: int, by: Sequence[str]) -> None:
         grouping = Grouping(layout, by, final=False)
         grouping.of_channels()
-        self._is_count = are_counts(layout)
-        if (series := len(self._is_count) * len(grouping.keys)) > MOST_SERIES:
+        if (series := (len(layout.events) + len(layout.metrics)) * len(grouping.keys)) > MOST_SERIES:
             raise PmuscopeError(
                 f"That would be {series:,} sets of labels, and the limit is {MOST_SERIES:,}. "
                 "Count fewer events, or choose a coarser --by."
             )
-        self._layout, self._health, self._slice_ns = layout, health, slice_ns
+        self._health, self._slice_ns = health, slice_ns
         self._feed = Feed(layout, [(slice_ns, by)])
         self._lock = threading.Lock()
-        self._latest: Buckets | None = None
-        self._total, self._since_anyone = self._new_window(), self._new_window()
+        self._total, self._since_anyone = Window(), Window()
         self._windows: dict[Hashable, Window] = {}  # the scraper that came longest ago is first
         self._last_answer: list[Metric] = []
         self._process = ProcessCollector(registry=None)
 
-    def _new_window(self) -> Window:
-        return Window(len(self._is_count))
-
     def add(self, blocks: Sequence[Slices]) -> None:
         with self._lock:
             for stretch in self._feed.add(blocks, self._health.duration_ns, is_last=self._health.complete)[0]:
-                self._latest = stretch.buckets
-                part = Window.of(stretch, self._is_count, with_quantiles=True)
+                part = Window.of(stretch, with_quantiles=True)
                 # Scrapers that came between the same two batches share a window.
                 for window in {self._total, self._since_anyone, *self._windows.values()}:
                     window.add(part, with_quantiles=window is not self._total)
@@ -83,17 +76,18 @@ class Exporter:
         """A new scraper's window begins at anyone's last scrape. With no new slices, the last answer stands."""
         with self._lock:
             window = self._windows.pop(scraper, self._since_anyone)
-            if window.buckets and self._latest:
-                self._last_answer = self._describe(self._latest, window)
-            if self._since_anyone.buckets:
-                self._since_anyone = self._new_window()
+            if window.merged:
+                self._last_answer = self._describe(window)
+            if self._since_anyone.merged:
+                self._since_anyone = Window()
             self._windows[scraper] = self._since_anyone
             if len(self._windows) > MOST_SCRAPERS:
                 del self._windows[next(iter(self._windows))]
             return [*self._last_answer, *self._describe_health(), *self._process.collect()]
 
-    def _describe(self, latest: Buckets, window: Window) -> list[Metric]:
-        means = self._feed.means(window)
+    def _describe(self, window: Window) -> list[Metric]:
+        reading = window.reading()
+        latest = reading.labels
         in_seconds = np.array([unit == "ns" for unit in latest.units])
         factor = np.where(in_seconds, 1 / SECOND, 1)[:, None]
         names = _distinct(latest.names)
@@ -101,17 +95,15 @@ class Exporter:
         for row, group in latest.series:
             keys = ("" if key is None else printable(key) for key in latest.keys[group])
             unit = "seconds" if in_seconds[row] else printable(latest.units[row])
-            series[not self._is_count[row]].append((row, group, [names[row], unit, *keys]))
+            series[not reading.is_count[row]].append((row, group, [names[row], unit, *keys]))
         labels = [[subject, "unit", *latest.key_names] for subject in ("event", "name")]
         counter = CounterMetricFamily(
             "pmuscope_events", "The count since the exporter started.", labels=labels[0]
         )
-        families = [
-            _filled(counter, series[0], np.where(self._total.known > 0, self._total.sums, np.nan) * factor)
-        ]
-        statistics = {"mean": means.value, "peak": window.peak, "p99": window.quantile(0.99)}
+        families = [_filled(counter, series[0], self._total.reading().total * factor)]
+        statistics = {"mean": reading.mean, "peak": window.peak, "p99": window.quantile(0.99)}
         statistics = {name: values * factor for name, values in statistics.items()} | {
-            "coverage": means.coverage
+            "coverage": reading.coverage
         }
         for statistic, (*family_names, text) in _FAMILIES.items():
             for kind, name in enumerate(family_names):
