@@ -21,7 +21,36 @@ COUNTERS = 6
 SIZES = (24, 48, 240)
 REPLAYS = 5
 # Left out are those that the measuring itself sets off, such as inter-processor interrupts.
-SYSTEMS = ["syscalls", "raw_syscalls", "kmem", "sched", "ext4", "jbd2", "filemap", "pagemap", "mmap", "mmap_lock", "maple_tree", "exceptions", "writeback", "block", "net", "tcp", "sock", "skb", "signal", "task", "tlb", "percpu", "filelock", "timer", "irq", "memcg", "workqueue", "timestamp"]
+SYSTEMS = [
+    "syscalls",
+    "raw_syscalls",
+    "kmem",
+    "sched",
+    "ext4",
+    "jbd2",
+    "filemap",
+    "pagemap",
+    "mmap",
+    "mmap_lock",
+    "maple_tree",
+    "exceptions",
+    "writeback",
+    "block",
+    "net",
+    "tcp",
+    "sock",
+    "skb",
+    "signal",
+    "task",
+    "tlb",
+    "percpu",
+    "filelock",
+    "timer",
+    "irq",
+    "memcg",
+    "workqueue",
+    "timestamp",
+]
 LEAST_COUNT = 20  # a relative error means little below this
 
 

@@ -34,6 +34,7 @@ from pmuscope.recording.slices import Slices
 MOST_INTERRUPT_SHARE = 0.03  # of a monitored CPU
 _LONGEST_NAP_NS = 100 * MS
 _LARGEST_RING_BYTES = 8 << 20
+_BYTES_PER_FLUSH = 2 << 20
 _SAMPLES_PER_SLOT = 2.5  # so that each turn of a set has a slice with no switch in it
 
 
@@ -127,6 +128,8 @@ class RingEngine:
             bytes_per_second[stream_sets[0].rings] += sample_bytes(widest) * SECOND / period_ns
         stream_sets = [stream_set for _, some in self._sets_of for stream_set in some]
         self._largest_sample = sample_bytes(max(stream_set.events for stream_set in stream_sets))
+        # Decoding must not outlast the timers' allowance, and small batches stay in the cache.
+        self.flush_ns = max(int(_BYTES_PER_FLUSH / bytes_per_second.sum() * SECOND), 20 * MS)
         self._decoder = RingDecoder(stream_sets, len(self._cpus), self._health)
         self._ring_fds = [open_event(DUMMY | {"disabled": 1}, Place(cpu=cpu), "a ring") for cpu in self._cpus]
         for fd in self._ring_fds:
@@ -185,24 +188,18 @@ class RingEngine:
             timer = stream.timer
             if timer is None:
                 self._read(stream)
-            elif stream.stream_set.follows_wall_time and (
-                stream.ring in overflowed  # its samples could not be counted
-                or (
-                    timer.samples >= self._limits.allowance // 3
-                    and not timer.top_up(self._limits, stream.stream_set.period_ns)
-                )
-            ):
-                self._replace_timer(stream)
+            elif stream.stream_set.follows_wall_time:
+                uncounted = stream.ring in overflowed
+                if uncounted or not timer.renew(self._limits, stream.stream_set.period_ns):
+                    self._replace_timer(stream)
 
     def _replace_timer(self, stream: _Stream) -> None:
         self._remove_timer(stream)
-        stream.group.read()
-        if not stream.group.is_broken_up:
-            try:
-                self._add_timer(stream)
-            except OpenError:
-                self._health.note("A unit moved to another CPU. From then on its slices are longer.")
-                self._drain()
+        try:
+            self._add_timer(stream)
+        except OpenError:
+            self._health.note("A unit's CPU went offline. From then on its slices are longer.")
+            self._drain()
 
     def _drain(self) -> set[int]:
         """Empty the rings, count each timer's samples, and return the rings that may have lost some."""

@@ -20,6 +20,7 @@ from pmuscope.linux import abi, access, syscalls
 CPU_CLOCK = {"type": abi.TYPE_SOFTWARE, "config": abi.COUNT_SW_CPU_CLOCK}
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one tick
 _LEAST_ALLOWANCE = 32
+_RESERVE = 0.3  # of the allowance; the engine looks in every fifth
 # These kernels deadlock when a cpu-clock event uses up its allowance ("perf/core: Fix system hang caused by
 # cpu-clock usage"). A hang cannot be probed for, so there the timers are only renewed.
 _MAY_USE_ALLOWANCE = not os.uname().release.startswith(("6.16.", "6.17."))
@@ -56,17 +57,17 @@ class Timer:
             self._add_allowance(allowance)
         syscalls.ioctl(self._fd, abi.EVENT_IOC_SET_OUTPUT, ring_fd)
 
-    def top_up(self, limits: Limits, period_ns: int) -> bool:
-        """Extend the allowance if the CPU must have had a tick since the last renewal."""
+    def renew(self, limits: Limits, period_ns: int) -> bool:
+        """Extend the allowance if the CPU must have had a tick. Returns False when it is time for a fresh timer."""
         left = self._left - self.samples
         wanted = limits.allowance - self.samples  # that tick may have come at the very beginning
         had_tick = self.idle_samples * 10 <= self.samples and self.samples * period_ns >= 2 * limits.tick_ns
-        if not had_tick or left <= 0 or wanted < limits.allowance // 2:
-            return False
-        if wanted > left:
-            self._add_allowance(wanted - left)
-        self._left, self.samples, self.idle_samples = max(wanted, left), 0, 0
-        return True
+        if had_tick and left > 0 and limits.allowance // 4 <= self.samples <= limits.allowance // 2:
+            if wanted > left:
+                self._add_allowance(wanted - left)
+            left = self._left = max(wanted, left)
+            self.samples = self.idle_samples = 0
+        return left > limits.allowance * _RESERVE
 
     def stop(self) -> None:
         syscalls.ioctl(self._fd, abi.EVENT_IOC_DISABLE, 0)

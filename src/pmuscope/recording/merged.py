@@ -208,6 +208,8 @@ class _Part:
         yield from self.source.health.notes
         if not self.source.health.complete:
             yield "The source ends early."
+        if "run_durations_ns" in own.about.keys() - self._tables.layout.about.keys():
+            yield "The runs made with -r are added up here, not averaged."
         if own.wall_start_ns is None:
             yield "There is no wall-clock time in the file, so it is placed at the start."
         formulas = {metric.name: metric.formula for metric in self._tables.layout.metrics}
