@@ -94,6 +94,13 @@ def test_records_span_windows_and_compressed_records(kind, saved, monkeypatch):
     assert pmuscope.read_samples(saved(file.stored())) == whole
 
 
+def test_a_compression_bomb_is_not_unpacked(saved):
+    file = two_events(1)
+    file.records += [file.pack("IHH", 68, 0, 8) * (8 << 20)]
+    run = pmuscope.load(saved(compressed(file, 81, 60_000).stored()))
+    assert not run.health.complete and "more than 2,000 times" in run.health.notes[0]
+
+
 def test_a_compressed_file_names_the_missing_extra(saved, monkeypatch):
     path = saved(compressed(two_events(), 81, 100).stored())
     monkeypatch.setitem(sys.modules, "zstandard", None)

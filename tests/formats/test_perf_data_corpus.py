@@ -58,6 +58,8 @@ def test_headers_records_and_aux(recordings):
             assert rows(aux.aux, "offset", "size", "flags") == [
                 tuple(one.values()) for one in expected["aux"]
             ]
+            assert len(aux.itrace_starts) == counts["ITRACE_START"]
+            assert len(aux.hw_ids) == counts.get("AUX_OUTPUT_HW_ID", 0)
             aux.payloads["file_offset"] -= 48  # the record's, not its payload's
             found = rows(aux.payloads, "file_offset", "size", "offset", "idx", "tid", "cpu")
             assert found == [tuple(one.values()) for one in expected["auxtrace"]]

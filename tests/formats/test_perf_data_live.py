@@ -53,8 +53,19 @@ def totals(path, by=None):
         ["-e", "{cpu-clock,page-faults,context-switches}:S", "--running-time"],
         ["-e", "{cpu-clock,page-faults}:S", "-a"],
         ["-e", "page-faults:S", "-c", 10],
+        ["-e", "page-faults", "-c", 1, "--threads"],
+        ["-e", "page-faults", "-c", 1, "--threads", "-z"],
     ],
-    ids=["callchains", "compressed", "pipe", "group", "system-wide group", "single read"],
+    ids=[
+        "callchains",
+        "compressed",
+        "pipe",
+        "group",
+        "system-wide group",
+        "single read",
+        "directory",
+        "compressed directory",
+    ],
 )
 def test_samples_and_totals_match_perf_script(options, tmp_path):
     need_root()
@@ -63,6 +74,7 @@ def test_samples_and_totals_match_perf_script(options, tmp_path):
     if "-o" in options:
         path.write_bytes(piped)
     expected = scripted(path)
+    path = path / "data" if path.is_dir() else path
     table = pmuscope.read_samples(path)
     assert len(expected) > 20
     assert sorted(tuple(row.values()) for row in table.drop_columns("callchain").to_pylist()) == expected

@@ -32,10 +32,6 @@ class AuxRing:
                 if self.size < max(least_bytes, mmap.PAGESIZE):
                     raise _refusal(error.errno, 2 * self.size) from None
 
-    @property
-    def unread_bytes(self) -> int:
-        return int(self._ring.page.aux_head - self._ring.page.aux_tail)
-
     def drain(self) -> tuple[int, bytes]:
         """Take all that was written so far: the running byte count at its first byte, and the bytes."""
         page = self._ring.page

@@ -15,7 +15,7 @@ from pmuscope.linux.abi import PerfEventAttr
 from pmuscope.linux.sysfs import parse_cpu_list
 
 MOST_EVENTS = 1 << 14
-MOST_CPUS = 1 << 16
+MOST_CPUS = 1 << 13  # the largest NR_CPUS
 HEADER_RECORDS = (
     perf.RECORD_ATTR,
     perf.RECORD_EVENT_TYPE,
@@ -33,6 +33,8 @@ TEXT_FEATURES = {
     Feature.CPUDESC: "cpu_description",
     Feature.CPUID: "cpuid",
 }
+_FEATURE_BITS = 256
+_MOST_NAMED_BY_CONFIG = 64
 _UPDATE_UNIT, _UPDATE_SCALE, _UPDATE_NAME, _UPDATE_CPUS = range(4)
 _CPU_MAP_LIST, _CPU_MAP_MASK, _CPU_MAP_RANGE = range(3)
 
@@ -46,7 +48,7 @@ class FileEvent:
     name: str = ""  # empty if the file gives none
     unit: str = ""
     scale: float = 1.0
-    cpus: list[int] | None = None  # those of its PMU, where they differ from the run's
+    cpus: NDArray[np.int16] | None = None  # those of its PMU, where they differ from the run's
 
 
 @dataclass
@@ -106,15 +108,16 @@ class Header:
             for index, id in body.words(2 * body.u64()).reshape(-1, 2).tolist():
                 if index < len(self.events):
                     self._add_ids(index, [id])
-        else:
-            self.read_feature(body.u64(), body)
+        elif (bit := body.u64()) not in self.feature_bits and bit < _FEATURE_BITS:
+            self.read_feature(bit, body)
 
     def read_event_type(self, body: Cursor) -> None:
         """The names of files from before EVENT_DESC, which go by config alone."""
         config, name = body.u64(), body.text(body.left)
-        unnamed = (event for event in self.events if not event.name and event.attr.config == config)
-        if event := next(unnamed, None):
-            event.name = name
+        for event in self.events[:_MOST_NAMED_BY_CONFIG]:
+            if not event.name and event.attr.config == config:
+                event.name = name
+                return
 
     def read_feature(self, bit: int, body: Cursor) -> None:
         self.feature_bits.add(bit)
@@ -211,18 +214,18 @@ class Header:
                 self.topology.setdefault(cpu, {})["node"] = node
 
 
-def read_cpu_map(body: Cursor) -> list[int]:
+def read_cpu_map(body: Cursor) -> NDArray[np.int16]:
     """The CPUs of a CPU_MAP record, in any of its three encodings. -1 stands for any CPU."""
     (encoding,) = body.unpack("H")
     if encoding == _CPU_MAP_LIST:
-        return list(body.unpack(f"{body.unpack('H')[0]}h"))
+        return np.array(body.unpack(f"{body.unpack('H')[0]}h"), np.int16)
     if encoding == _CPU_MAP_RANGE:
         any_cpu, first, last = body.unpack("BxHH")
-        return [-1] * any_cpu + list(range(first, last + 1))
+        return np.append([-1] * bool(any_cpu), np.arange(first, min(last + 1, MOST_CPUS))).astype(np.int16)
     count, word_bytes = body.unpack("HH")
     if encoding != _CPU_MAP_MASK or word_bytes not in (4, 8):
         raise FormatError("a list of CPUs has an unknown encoding")
     body.take(word_bytes - 4)
     words = np.frombuffer(body.take(count * word_bytes), f"{body.order}u{word_bytes}")
     bits = np.unpackbits(words.astype(f"<u{word_bytes}").view(np.uint8), bitorder="little")
-    return list(np.flatnonzero(bits[:MOST_CPUS]).tolist())
+    return np.flatnonzero(bits[:MOST_CPUS]).astype(np.int16)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import stat
@@ -12,9 +13,10 @@ from typing import Self
 
 import numpy as np
 
-from pmuscope.errors import FormatError, PmuscopeError
+from pmuscope.errors import FormatError
 from pmuscope.files import Path
 from pmuscope.formats.perfdata import constants as perf
+from pmuscope.formats.perfdata.compressed import Inflater
 from pmuscope.formats.perfdata.constants import Feature
 from pmuscope.formats.perfdata.cursor import Cursor
 from pmuscope.formats.perfdata.header import HEADER_RECORDS, MOST_EVENTS, Header
@@ -25,8 +27,6 @@ _LARGEST_FEATURE_BYTES = 64 << 20
 _MOST_IDS = 1 << 21
 _EVENT_TYPE_BYTES = 72
 _HEADER_BEFORE_FEATURES_BYTES = 72
-# zstd expands its input at most 32,768 times, so this bounds the memory that a crafted file can claim.
-_ZSTD_STEP_BYTES = 1024
 _PERF_SAYS = b"[ perf record:"  # ends a file made with `perf record -o - >FILE 2>&1`
 _DECODED_FEATURES = frozenset(Feature) - {Feature.AUXTRACE}
 
@@ -101,23 +101,34 @@ class PerfData:
         self.record_counts = counts
 
     def _all_batches(self) -> Iterator[Records]:
-        inflater: _Inflater | None = None
-        for records in self._stored_batches():
+        yield from self._inflated(self._stored_batches(self._fd, self._data_start, self._data_end), self.size)
+        # `perf record --threads` makes a directory, in which data.0, data.1… beside this file hold the samples.
+        for number in itertools.count() if Feature.DIR_FORMAT in self.header.feature_bits else ():
+            if not os.path.isfile(f"{self.path}.{number}"):
+                if not number:
+                    self.note_problem(f"Its samples are in {self.path}.0 and so on, which are missing.")
+                return
+            with open(f"{self.path}.{number}", "rb") as part:
+                size = os.fstat(part.fileno()).st_size
+                yield from self._inflated(self._stored_batches(part.fileno(), 0, size), size)
+
+    def _inflated(self, stored: Iterator[Records], stored_bytes: int) -> Iterator[Records]:
+        inflater: Inflater | None = None
+        for records in stored:
             yield records
             compressed = records.of_type(perf.RECORD_COMPRESSED, perf.RECORD_COMPRESSED2)
             if len(compressed):
-                inflater = inflater or _Inflater(self)
+                inflater = inflater or Inflater(self.order, stored_bytes, WINDOW_BYTES)
                 yield from inflater.inflate(compressed)
-        if inflater and inflater.unfinished:
-            self.note_problem("The compressed data ends in the middle of a record.")
+        if inflater and inflater.problem:
+            self.note_problem(inflater.problem)
 
-    def _stored_batches(self) -> Iterator[Records]:
-        at = self._data_start
-        while at < self._data_end:
-            data = self.read(at, min(WINDOW_BYTES, self._data_end - at))
+    def _stored_batches(self, fd: int, at: int, end: int) -> Iterator[Records]:
+        while at < end:
+            data = os.pread(fd, min(WINDOW_BYTES, end - at), at)
             found = walk(data, self.order, pipe=self.pipe)
-            records = Records.at(data, self.order, at, found.starts)
-            if at >= self._header_read_to:
+            records = Records.at(data, self.order, at if fd == self._fd else None, found.starts)
+            if fd == self._fd and at >= self._header_read_to:
                 self._read_header_records(records)
                 self._header_read_to = at + found.end
             if len(records):
@@ -128,7 +139,7 @@ class PerfData:
                 return
             if not found.end:
                 break
-        if at != self._data_end and not (self.pipe and self.read(at, len(_PERF_SAYS)) == _PERF_SAYS):
+        if at != end and not (self.pipe and self.read(at, len(_PERF_SAYS)) == _PERF_SAYS):
             self.note_problem("The file is cut off in the middle of a record.")
 
     def _read_header(self, fields: Cursor) -> None:
@@ -208,59 +219,3 @@ def _feature_bits(bitmap: bytes, order: str) -> list[int]:
         if bits[Feature.HOSTNAME]:
             break
     return list(np.flatnonzero(bits).tolist())
-
-
-class _Inflater:
-    """Compressed records are pieces of one zstd stream, and a record inside it may span two of them."""
-
-    def __init__(self, file: PerfData) -> None:
-        try:
-            import zstandard
-        except ImportError:
-            raise PmuscopeError(
-                f'{file.path} is compressed. Run `pip install ".[zstd]"` to read it.'
-            ) from None
-        self._file = file
-        self._zstd_error = zstandard.ZstdError
-        self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
-        self._held = bytearray()
-        self._skip = 0  # of a record that began in an earlier batch and is too long to hold
-        self._damaged = False
-
-    @property
-    def unfinished(self) -> bool:
-        return not self._damaged and bool(self._held or self._skip)
-
-    def inflate(self, compressed: Records) -> Iterator[Records]:
-        try:
-            for kind, _, body in compressed.bodies():
-                data = body.take(body.u64() if kind == perf.RECORD_COMPRESSED2 else body.left)
-                for at in range(0, len(data), _ZSTD_STEP_BYTES):
-                    if self._damaged:
-                        return
-                    self._held += self._stream.decompress(data[at : at + _ZSTD_STEP_BYTES])
-                    yield from self._release(WINDOW_BYTES)
-        except (FormatError, self._zstd_error):
-            yield from self._release(1)
-            self._give_up()
-        yield from self._release(1)
-
-    def _release(self, least_bytes: int) -> Iterator[Records]:
-        while not self._damaged and len(self._held) >= least_bytes:
-            if not self._skip:
-                data = bytes(self._held[:WINDOW_BYTES])
-                found = walk(data, self._file.order, pipe=False)
-                if len(found.starts):
-                    yield Records.at(data, self._file.order, None, found.starts)
-                if found.damaged:
-                    self._give_up()
-                if not found.end:
-                    return
-                self._skip = found.end
-            skipped = min(self._skip, len(self._held))
-            del self._held[:skipped]
-            self._skip -= skipped
-
-    def _give_up(self) -> None:
-        self._damaged = True
-        self._file.note_problem("The compressed data is damaged, so the rest of it cannot be read.")

@@ -27,7 +27,7 @@ class Records:
 
     data: bytes
     order: str  # "<" or ">"
-    file_offset: int | None  # of `data`; None for records that were compressed
+    file_offset: int | None  # of `data`; None for records that were compressed, or lie in another file
     starts: Ints
     types: Ints
     sizes: Ints

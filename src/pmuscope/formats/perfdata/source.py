@@ -99,7 +99,7 @@ def _sampled(file: PerfData, survey: Survey, aux: AuxData, layout: Layout, healt
     layout.start_ns = survey.first_ns
     if header.wall_minus_clock_ns is not None and 0 <= survey.first_ns + header.wall_minus_clock_ns < 1 << 63:
         layout.wall_start_ns = survey.first_ns + header.wall_minus_clock_ns
-    health.duration_ns = survey.last_ns + 1 - survey.first_ns
+    health.duration_ns = survey.last_ns + 1 - survey.first_ns if survey.samples else 0
     health.slices_delivered, health.slices_due = survey.samples, survey.samples + survey.records_lost
     health.records_lost, health.throttles = survey.records_lost, survey.throttles
     if survey.sampled_events and (survey.records_lost or survey.throttles):

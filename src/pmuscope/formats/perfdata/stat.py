@@ -32,7 +32,7 @@ class StatRounds:
         self._file = file
         self.rounds = self.duration_ns = self.interval_ms = 0
         self.counted_events: set[int] = set()
-        self._cpus: list[int] = []
+        self._cpus = np.zeros(0, np.int16)
         self._threads: list[tuple[int, str]] = []
         self._by_index: dict[int, bool] = {}
 
@@ -95,13 +95,14 @@ class StatRounds:
 
     def _slices(self, layout: Layout, event: int, set_id: int, readings: Ints, deltas: Deltas) -> Slices:
         header = self._file.header
-        cpus = header.events[event].cpus or self._cpus
+        own_cpus = header.events[event].cpus
+        cpus = self._cpus if own_cpus is None else own_cpus
         # Before Linux 5.17, perf wrote a CPU's place in the list, not its number.
         by_index = self._by_index.setdefault(event, not np.isin(readings[_CPU], cpus).all())
         pmu = pmu_name(header.events[event], header)
 
         def channel(cpu: int, thread: int) -> int:
-            cpu = cpus[cpu] if by_index and 0 <= cpu < len(cpus) else cpu
+            cpu = int(cpus[cpu]) if by_index and 0 <= cpu < len(cpus) else cpu
             tid, name = self._threads[thread] if 0 <= thread < len(self._threads) else (-1, "")
             keys = {"thread": tid, "comm": name or None} if tid >= 0 else {}
             return layout.channel(pmu=pmu, cpu=cpu if cpu >= 0 else None, **keys)

@@ -23,7 +23,7 @@ class Survey:
         self._file = file
         self._decoder = SampleDecoder(file)
         self.first_ns, self.last_ns = LATEST_NS, 0
-        self.samples = self.records_lost = self.throttles = 0
+        self.samples = self.records_lost = self.throttles = self._samples_lost = 0
         self.sampled_events: set[int] = set()
         self.read_events: set[int] = set()  # those whose counts some sample reads
         self.task_names: dict[int, str] = {}  # by thread: the last name that it had
@@ -48,6 +48,9 @@ class Survey:
             self._marks[flag].append(np.stack([marked["cpu"], marked["time_ns"]]))
         self.throttles += int((others.types == abi.RECORD_THROTTLE).sum())
         self.records_lost += sum(others.of_type(abi.RECORD_LOST, least_bytes=24).field(16, "u8").tolist())
+        dropped = others.of_type(abi.RECORD_LOST_SAMPLES, least_bytes=16)
+        unasked = dropped.field(4, "u2") & abi.RECORD_MISC_LOST_SAMPLES_BPF == 0  # not by a filter
+        self._samples_lost += sum(dropped.field(8, "u8")[unasked].tolist())
         for _, _, body in others.of_type(abi.RECORD_COMM, least_bytes=17).bodies():
             _, tid = body.unpack("ii")
             self.task_names[tid] = body.text(min(body.left, _COMM_BYTES))
@@ -55,6 +58,7 @@ class Survey:
         self._parents.update(zip(forks.field(16, "i4").tolist(), forks.field(20, "i4").tolist(), strict=True))
 
     def finish(self) -> None:
+        self.records_lost = max(self.records_lost, self._samples_lost)  # newer versions of perf give both
         self.first_ns = min(self.first_ns, self.last_ns)
         for tid, parent in self._parents.items():  # in the order of their birth
             if parent in self.task_names:
