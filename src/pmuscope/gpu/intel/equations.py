@@ -45,22 +45,21 @@ class Term(NamedTuple):
     expression: Expression
     whole: bool = True
     exact: int | None = None  # a constant's value, which as a mask may have more bits than a double
-    lacks: str = ""  # a variable or counter that it needs and that this device or recording does not give
 
     @classmethod
     def constant(cls, value: int) -> Term:
         return cls(Expression.constant(value), exact=value)
 
     @classmethod
-    def missing(cls, name: str) -> Term:
-        return cls(Expression.constant(float("nan")), lacks=name)
+    def named(cls, name: str) -> Term:
+        return cls(Expression.of(Leaf("name", name)))
 
     def floored(self) -> Term:
-        return self if self.whole else Term(_FLOOR.rewrite(lambda _: self.expression), lacks=self.lacks)
+        return self if self.whole else Term(_FLOOR.rewrite(lambda _: self.expression))
 
 
 class Translator:
-    """Translates the equations of one metric set for one device."""
+    """Translates one metric set's equations for one device. What the device does not give stays as a name."""
 
     def __init__(
         self, equations: Mapping[str, Equation], variables: Mapping[str, int], events: Mapping[str, str]
@@ -86,10 +85,7 @@ class Translator:
         stack: list[Term] = []
         for bank, index, word in _TOKEN.findall(text):
             if bank:
-                event = self._events.get(bank + index)
-                stack.append(
-                    Term(Expression.of(Leaf("name", event))) if event else Term.missing(bank + index)
-                )
+                stack.append(Term.named(self._events.get(bank + index, bank + index)))
             elif word in _TEMPLATES or word in _BITWISE:
                 if len(stack) < 2:
                     raise EventError(f"{word} lacks an operand in the equation {text[:80]!r}")
@@ -105,7 +101,7 @@ class Translator:
         if word[0] == "$":
             if name in self._variables or _UNIT_PRESENCE.fullmatch(name):
                 return Term.constant(self._variables.get(name, 0))
-            return self.metric(name, depth) if name in self._equations else Term.missing(name)
+            return self.metric(name, depth) if name in self._equations else Term.named(name)
         if re.fullmatch(r"[0-9]{1,20}|0x[0-9a-fA-F]{1,16}", word):
             return Term.constant(int(word, 16 if "x" in word else 10))
         if re.fullmatch(r"[0-9]{1,20}\.[0-9]+", word):
@@ -116,16 +112,15 @@ class Translator:
 
 
 def _apply(word: str, a: Term, b: Term) -> Term:
-    lacks = a.lacks or b.lacks
     if word in _BITWISE:
         if a.exact is None or b.exact is None:
-            return Term.missing(lacks or f"{word} on counts")
+            return Term.named(f"{word} of counts")
         return Term.constant(_BITWISE[word](a.exact, b.exact))
     if word == "UDIV":
         a, b = a.floored(), b.floored()
     expression = _TEMPLATES[word].rewrite(lambda leaf: (a if leaf.name == "a" else b).expression)
     if word in _REAL:
-        return Term(expression, whole=False, lacks=lacks)
-    term = Term(expression, a.whole and b.whole and word != "UDIV", lacks=lacks).floored()
+        return Term(expression, whole=False)
+    term = Term(expression, a.whole and b.whole and word != "UDIV").floored()
     value = term.expression.value
     return Term.constant(int(value)) if value is not None and value >= 0 else term

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 from pmuscope.errors import EventError, FormatError
 from pmuscope.events.catalog import index_path
+from pmuscope.events.formula import Formula
 from pmuscope.files import read_text
 from pmuscope.gpu.intel.equations import Equation, Translator
 from pmuscope.gpu.intel.platforms import Gpu, Platform
@@ -70,9 +71,9 @@ class MetricSet:
         for name, counter in self.counters.items():
             try:
                 if translator.is_true(counter.get("availability")):
-                    term = translator.metric(name)
-                    note = f"needs {term.lacks}, which is unknown here" if term.lacks else ""
-                    metrics.append(MetricInfo(name, term.expression.text, unit_of(counter), note=note))
+                    metrics.append(
+                        MetricInfo(name, translator.metric(name).expression.text, unit_of(counter))
+                    )
             except EventError as error:
                 raise FormatError(
                     f"{self.path}: {self.name}'s {name} is faulty: {error}. {HOW_TO_ADD}"
@@ -114,17 +115,24 @@ def add_to_layout(
     report_format: ReportFormat,
     metric_set: MetricSet | None,
     only: Collection[str] = (),
-) -> int:
-    """Add the raw counters as a set, and return its id. They show only if there are no metrics to show instead."""
+) -> tuple[ReportFormat, int]:
+    """Add a set's metrics and, hidden, the raw counters that they need; with no set, show every raw counter.
+
+    Returns the format cut down to those counters, and the id of their set.
+    """
+    present = {counter.event_name for counter in report_format.counters}
     if metric_set:
-        layout.metrics += [
-            one for one in metric_set.metrics(gpu, report_format) if one.name in only or not only
-        ]
+        metrics = [one for one in metric_set.metrics(gpu, report_format) if one.name in only or not only]
+        needed = {name for metric in metrics for name in Formula(metric.formula).names}
+        report_format = report_format.keeping(needed)
+        why = "neither the driver nor the reports give it"
+        layout.events += [EventInfo(name, hidden=True, why_missing=why) for name in sorted(needed - present)]
     else:
         header = MetricSet(ElementTree.fromstring(_HEADER_METRICS)).metrics(gpu, report_format)
-        layout.metrics += [metric for metric in header if not metric.note]
+        metrics = [metric for metric in header if present.issuperset(Formula(metric.formula).names)]
+    layout.metrics += metrics
     infos = (EventInfo(counter.event_name, hidden=bool(metric_set)) for counter in report_format.counters)
-    return layout.add_set(map(layout.add_event, infos))
+    return report_format, layout.add_set(map(layout.add_event, infos))
 
 
 def parse_sets(text: str, path: str) -> list[MetricSet]:

@@ -43,6 +43,8 @@ class _Device(NamedTuple):
 class OaRecording:
     """A source of slices. Opening it finds the clock correlations, which follow the reports that need them."""
 
+    _format: ReportFormat
+
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
         self.health = Health()
@@ -63,7 +65,9 @@ class OaRecording:
         start_ns = int(self._clock.cpu_ns(np.array([self._clock.first_ticks(first_timestamp)]))[0])
         about = {"source": f"{self._driver} OA recording", "target": f"{name}, metric set {set_name}"}
         self.layout = Layout(start_ns, about=about)
-        self._set_id = metric_sets.add_to_layout(self.layout, self._gpu, self._format, metric_set)
+        self._format, self._set_id = metric_sets.add_to_layout(
+            self.layout, self._gpu, self._format, metric_set
+        )
 
     def blocks(self) -> Iterator[Slices]:
         health = Health(notes=list(self._notes), complete=self._whole)
@@ -96,7 +100,7 @@ class OaRecording:
             raise FormatError(f"its report format is number {device.format_id}, and pmuscope reads {known}")
         if not 1_000_000 <= device.hz <= SECOND:
             raise FormatError(f"no GPU's timestamp runs at {device.hz:,} Hz")
-        self._format: ReportFormat = formats[device.format_id]
+        self._format = formats[device.format_id]
         return device
 
     def _batches(self, end: int) -> Iterator[Batch]:

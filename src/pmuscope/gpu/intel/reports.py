@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ Words = NDArray[np.uint32]
 
 RECORD_HEADER = struct.Struct("<I2xH")  # type, and size with this header
 SAMPLE, REPORT_LOST, BUFFER_LOST = 1, 2, 3
-TIME, CLOCK = 0, 1  # rows of a format's counters; Haswell has no CLOCK
-_TILE = 256  # reports transposed at a time, so that they stay in the processor's nearest cache
+TIME = 0  # the timestamp is every format's first counter
+# Reports are transposed this many at a time, so that they stay in the processor's nearest cache.
+_STRIP = 256
 
 
 class Counter(NamedTuple):
@@ -42,21 +43,33 @@ class ReportFormat:
     xe_file_id: int | None = None
     xe_stream_id: int | None = None
 
+    def keeping(self, event_names: Container[str]) -> ReportFormat:
+        """The same format, read for these counters and the timestamp only."""
+        time, *others = self.counters
+        return replace(self, counters=(time, *(one for one in others if one.event_name in event_names)))
+
     def deltas(self, columns: Words) -> Ints:
-        """[counter, pair] from [word, report]. Counters run freely, so each wraps at its own width."""
+        """[counter, pair] from [word, report]. Counters run freely, and each wraps at its own width."""
         deltas = np.empty((len(self.counters), columns.shape[1] - 1), np.int64)
-        wide = np.zeros(columns.shape[1], np.int64)
-        for row, counter in zip(deltas, self.counters, strict=True):
-            low = columns[counter.offset // 4]
-            if counter.bits == 32:
-                np.subtract(low[1:], low[:-1], out=row, dtype=np.uint32)
-                continue
-            word, byte = divmod(counter.high_offset, 4)
-            np.left_shift(columns[word] >> 8 * byte, 32, out=wide, dtype=np.int64)
-            wide |= low
-            np.subtract(wide[1:], wide[:-1], out=row)
-            if counter.bits < 64:
-                row &= (1 << counter.bits) - 1
+        earlier, later = columns[:, :-1], columns[:, 1:]
+        wide = {row: counter for row, counter in enumerate(self.counters) if counter.bits > 32}
+        carries = np.zeros(deltas.shape[1], bool)
+        for row, counter in enumerate(self.counters):
+            before, after = earlier[counter.offset // 4], later[counter.offset // 4]
+            deltas[row] = after - before
+            if row in wide:
+                carries |= after < before
+        for word in {counter.high_offset // 4 for counter in wide.values()}:
+            carries |= later[word] != earlier[word]
+        # Few pairs involve the high bits, so only those get the slower arithmetic.
+        if len(pairs := np.flatnonzero(carries)):
+            _, offsets, bits, high_offsets = map(np.array, zip(*wide.values(), strict=True))
+            before, after = (
+                words[:, high_offsets // 4] >> high_offsets % 4 * 8 << 32 | words[:, offsets // 4]
+                for words in (side[:, pairs].T.astype(np.int64) for side in (earlier, later))
+            )
+            masks = np.where(bits < 64, (1 << 40) - 1, -1)
+            deltas[np.c_[list(wide)], pairs] = ((after - before) & masks).T
         return deltas
 
 
@@ -64,8 +77,8 @@ def transposed(first: Words, reports: Words) -> Words:
     """[word, report] for one report followed by many."""
     columns = np.empty((len(first), len(reports) + 1), np.uint32)
     columns[:, 0] = first
-    for at in range(0, len(reports), _TILE):
-        columns[:, at + 1 : at + 1 + _TILE] = reports[at : at + _TILE].T
+    for at in range(0, len(reports), _STRIP):
+        columns[:, at + 1 : at + 1 + _STRIP] = reports[at : at + _STRIP].T
     return columns
 
 

@@ -10,7 +10,7 @@ from pmuscope.gpu.intel.clock import WRAP, Clock
 from pmuscope.gpu.intel.platforms import Gpu
 from pmuscope.gpu.intel.reports import BUFFER_LOST, REPORT_LOST, TIME, Batch, ReportFormat, Words, transposed
 from pmuscope.recording.layout import Health, Layout
-from pmuscope.recording.slices import Flag, Ints, Slices, run_starts
+from pmuscope.recording.slices import Flag, Ints, Slices
 
 MOST_SPANS = MOST_CONTEXTS = 10_000
 _IDLE = 0xFFFFFFFF
@@ -34,7 +34,7 @@ class Slicer:
         self._contexts: set[int] = set()
         # Past this, a 32-bit count of GPU cycles may have gone round unseen.
         self._safe_ticks = WRAP * clock.hz // (gpu.max_hz or _FASTEST_GPU_HZ)
-        if all(counter.bits == 64 for counter in report_format.counters):
+        if all(counter.bits == 64 for counter in report_format.counters[1:]):
             self._safe_ticks = _LONGEST_PAIR_SECONDS * clock.hz
 
     def feed(self, batch: Batch) -> Slices | None:
@@ -53,14 +53,13 @@ class Slicer:
         if self._previous is None or not len(reports):
             return None
         columns = transposed(self._previous, reports)
+        values, channels = self._format.deltas(columns), self._channels(columns[:, :-1])
         self._previous = reports[-1].copy()
-        values = self._format.deltas(columns)
         ticks, flags, unseen = self._judge(values)
-        values[:, unseen] = 0
+        values[:, np.flatnonzero(unseen)] = 0
         times = np.maximum(self._clock.cpu_ns(ticks), self.end_ns)
         times[0], self.end_ns = self.end_ns, int(times[-1])
         running = np.where(unseen, 0, np.diff(times))
-        channels = self._channels(columns[:, :-1])
         return Slices.build(
             self._set_id, channels, times[:-1], times[1:], values, running_ns=running, flags=flags
         )
@@ -73,7 +72,7 @@ class Slicer:
         steps = np.where(unseen, 0, values[TIME])
         if self._format.counters[TIME].bits == 64:
             unseen |= values.min(axis=0) < 0  # a 64-bit counter falls only when it is reset
-        self.period_ticks = self.period_ticks or int(np.median(steps))
+        self.period_ticks = self.period_ticks or int(np.sort(steps)[count // 2])
         ticks = np.cumsum(np.r_[self._ticks, steps])
         flags = np.where(steps > self._safe_ticks, Flag.SUSPECT.value, 0)
         for kind, position in self._losses:
@@ -110,17 +109,20 @@ class Slicer:
 
     def _channels(self, openers: Words) -> Ints:
         """Each pair belongs to the context of its first report, and to the span of the latest trigger."""
-        platform = self._gpu.platform
-        spans = self._triggers + np.cumsum(openers[0] & platform.trigger_mask != 0)
+        platform, offset = self._gpu.platform, self._format.context_offset
+        contexts = openers[offset // 4] if offset else np.zeros_like(openers[0])
+        is_valid = openers[0] & platform.context_valid_mask == platform.context_valid_mask
+        is_trigger = openers[0] & platform.trigger_mask != 0
+        changes = is_trigger.copy()
+        changes[0] = True
+        changes[1:] |= (contexts[1:] != contexts[:-1]) | (is_valid[1:] != is_valid[:-1])
+        starts = np.flatnonzero(changes)
+        spans = self._triggers + np.cumsum(is_trigger[starts])
         self._triggers = int(spans[-1])
-        keys = spans.clip(max=MOST_SPANS + 1) << 32
-        if self._format.context_offset is not None:
-            valid = openers[0] & platform.context_valid_mask == platform.context_valid_mask
-            keys |= np.where(valid, openers[self._format.context_offset // 4], _IDLE)
-        starts = run_starts(keys)
-        distinct, which = np.unique(keys[starts], return_inverse=True)
+        keys = spans.clip(max=MOST_SPANS + 1) << 32 | np.where(is_valid[starts], contexts[starts], _IDLE)
+        distinct, which = np.unique(keys, return_inverse=True)
         channels = np.array([self._channel(*divmod(key, 1 << 32)) for key in distinct.tolist()])
-        return channels[which].repeat(np.diff(starts, append=len(keys)))
+        return channels[which].repeat(np.diff(starts, append=len(contexts)))
 
     def _channel(self, span: int, context: int) -> int:
         if len(self._contexts) < MOST_CONTEXTS:

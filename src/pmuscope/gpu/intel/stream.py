@@ -56,7 +56,7 @@ class OaEngine:
             with self._driver.explained("query the GPU"):
                 rates = self._driver.rates()
                 gpu = _describe(self._driver, platform, rates)
-            set_id = add_to_layout(layout, gpu, self._format, metric_set, only)
+            self._format, set_id = add_to_layout(layout, gpu, self._format, metric_set, only)
             if absent := set(only) - {metric.name for metric in layout.metrics}:
                 raise EventError(f"This GPU lacks the unit that {min(absent)} watches. Leave it out.")
             format_id = self._format.i915_id if card.driver == "i915" else self._format.xe_stream_id

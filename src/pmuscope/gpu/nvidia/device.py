@@ -1,15 +1,17 @@
-"""What `cuda/…/` means to `list`, `plan`, `stat` and `record`."""
+"""What `cuda/…/` means to `list`, `plan`, `stat`, `record` and Counters."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pmuscope.errors import AccessError, EventError
 from pmuscope.gpu.names import chooser, matching, names_by_pmu, names_gpu, row, split_name
 from pmuscope.gpu.nvidia import abi, cupti
 from pmuscope.gpu.nvidia.chip import Chip, Metric, availability_image, find_chip, supported_chips
+from pmuscope.gpu.nvidia.ranges import RangeProfiler
 from pmuscope.gpu.nvidia.sampling import SamplingEngine, SamplingPlan
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.recording.layout import EventInfo, Health, Layout
@@ -41,20 +43,55 @@ class CudaPlan:
 
     def open(self, layout: Layout, health: Health) -> SamplingEngine:
         for gpu in self.gpus:
-            if gpu.index is None:
-                raise AccessError(
-                    f"This machine has no {gpu.chip.name} GPU. Write cuda/…/ for the one it has."
-                )
+            _present(gpu.chip.name, gpu.index)
         return SamplingEngine(self.gpus, layout, health)
+
+
+@dataclass
+class CudaRegionPlan:
+    """Metrics are resolved on opening, since the ones a GPU has for regions depend on its CUDA context."""
+
+    gpus: list[_Asked]
+
+    def open_regions(self, layout: Layout, health: Health) -> list[RangeProfiler]:
+        with contextlib.ExitStack() as undo:
+            profilers = [
+                undo.enter_context(RangeProfiler(pmu, chip, _present(chip, index), names, layout, health))
+                for pmu, chip, index, names in self.gpus
+            ]
+            undo.pop_all()
+        return profilers
+
+
+class _Asked(NamedTuple):
+    pmu: str
+    chip: str
+    device: int | None
+    names: list[str]
+
+
+def _present(chip: str, index: int | None) -> int:
+    if index is None:
+        raise AccessError(f"This machine has no {chip} GPU. Write cuda/…/ for the one it has.")
+    return index
+
+
+def _find_gpus(texts: list[str]) -> list[_Asked]:
+    asked = [_Asked(pmu, *find_chip(pmu), names) for pmu, names in names_by_pmu(texts).items()]
+    for one, other in itertools.combinations(asked, 2):
+        if (one.chip, one.device) == (other.chip, other.device):
+            raise EventError(f"{one.pmu} and {other.pmu} are the same GPU. Use one name for it.")
+    return asked
+
+
+def plan_regions(events: list[str], metrics: list[str], request: Request) -> CudaRegionPlan:
+    return CudaRegionPlan(_find_gpus(events + metrics))
 
 
 def plan_device(events: list[str], metrics: list[str], request: Request) -> CudaPlan:
     slice_ns = request.wishes.slice_ns or DEFAULT_SLICE_NS
     gpus: list[SamplingPlan] = []
-    for pmu, names in names_by_pmu(events + metrics).items():
-        name, index = find_chip(pmu)
-        if twin := next((gpu for gpu in gpus if gpu.index == index and index is not None), None):
-            raise EventError(f"{twin.pmu} and {pmu} are the same GPU. Use one name for it.")
+    for pmu, name, index, names in _find_gpus(events + metrics):
         image = (
             None
             if index is None
