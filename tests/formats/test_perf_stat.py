@@ -167,6 +167,12 @@ def test_files_as_people_save_them(load, change):
     assert load(change(TIMED)).totals() == load(TIMED).totals()
 
 
+def test_a_damaged_first_line_is_skipped_with_a_note(load):
+    run = load(TIMED.replace("500.25", "n/a"))
+    assert totals(run) == pytest.approx({"task-clock": 250.5, "cpu/event=0x3c,umask=0/": 4000})
+    assert "the first being line 1" in run.health.notes[-1]
+
+
 def test_missing_counts_are_null_and_repeats_stay_apart(load):
     run = load(
         "<not supported>,,cycles,0,100.00,,\n<not counted>,,r1,0,0.00,,\n5,,cs,10,100.00,,\n7,,cs,10,100.00,,\n"

@@ -144,6 +144,11 @@ def test_slots_leads_topdown_events(resolver):
         assert all(event.encodings[0].fixed or event.name == "r1" for event in group)
 
 
+def test_bandwidth_says_which_pmus_would_do(resolver):
+    with pytest.raises(EventError, match="needs a memory controller's PMU"):
+        resolve(resolver(trees.big_little), "memory_bandwidth")
+
+
 def test_only_available_built_ins_are_listed(resolver):
     names = {metric.name for metric in list_metrics(resolver(trees.kunpeng))}
     assert {"ipc", "memory_bandwidth"} <= names and "retiring" not in names
@@ -237,7 +242,8 @@ def test_a_metric_names_what_was_not_recorded():
 def test_live_metrics_and_metrics_afterwards(tmp_path):
     own = "share[%]=100*minor-faults/page-faults"
     rows = {
-        row["name"]: row for row in pmuscope_json("stat", "-e", "faults", "-M", own, "--", "ls")["totals"]
+        row["name"]: row
+        for row in pmuscope_json("stat", "-e", "faults,duration_time", "-M", own, "--", "ls")["totals"]
     }
     assert list(rows) == ["faults", "share"]
     assert rows["share"]["unit"] == "%" and 50 < rows["share"]["value"] <= 100

@@ -170,6 +170,11 @@ class _Machine:
         return self.catalog.advice()
 
     def explain(self, metric: str, lacking: dict[str, EventError]) -> str:
+        if any(name.startswith("uncore_imc/cas_count") for name in lacking):  # the first of many alternatives
+            return (
+                f"The metric {metric} needs a memory controller's PMU: uncore_imc, amd_umc, hisi_sccl_ddrc "
+                "or ali_drw. Virtual machines have none. `pmuscope list` shows this machine's PMUs."
+            )
         return f"The metric {metric} needs {', '.join(lacking)}. {next(iter(lacking.values()))}"
 
     def may_group(self, definition: Definition) -> bool:

@@ -93,6 +93,8 @@ class Resolver:
 
     def _lookup(self, text: str) -> tuple[list[Event], str]:
         """The events that one specification names, and its modifiers."""
+        if text == "duration_time":  # perf counts it as an event; here every result has the run's length
+            return [], ""
         if text.startswith("mem:"):
             return self._breakpoint(text)
         if match := re.fullmatch(r"([^/]+)/([^/]*)/:?(.*)", text):

@@ -186,7 +186,7 @@ def _whole_ns(times: Any) -> Any:
 def _count_earlier(times: Floats, series: Ints) -> Ints:
     """For each row, how many earlier ones have the same time and series."""
     order = np.lexsort((series, times))
-    starts = np.union1d(run_starts(times[order]), run_starts(series[order]))
+    starts = np.flatnonzero(np.append(True, (np.diff(times[order]) > 0) | (np.diff(series[order]) != 0)))
     earlier = np.empty(len(order), np.int64)
     earlier[order] = np.arange(len(order)) - starts.repeat(np.diff(starts, append=len(order)))
     return earlier

@@ -6,6 +6,8 @@ follows the locale, so numbers may have decimal commas; and counts are mixed wit
 
 from __future__ import annotations
 
+import collections
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -91,21 +93,29 @@ def _chunks(path: str) -> Iterator[pa.Array]:
 
 
 def _choose_patterns(chunk: pa.Array, lines: Lines) -> list[str]:
-    """The first line with a count shows the form, the separator, and whether there are times and places."""
-    could_be = pc.and_(pc.match_substring_regex(chunk, r"\d\D+\d"), pc.less(pc.utf8_length(chunk), 1000))
-    for candidate in chunk.filter(could_be).slice(0, 2000):
-        line = candidate.as_py()
-        if '"counter-value"' in line:
-            present = {name: keys for name, keys in _JSON_KEYS.items() if re.search(f'"({keys})" *:', line)}
-            if {"value", "event"} <= present.keys():
-                return [_json_pattern(name, keys) for name, keys in present.items()]
-        line = line.replace('"', "")
-        for separator in dict.fromkeys(_separators(line)):
-            for timed, placed in ((True, True), (True, False), (False, True), (False, False)):
-                pattern = _csv_pattern(separator, timed, placed)
-                if pc.match_substring_regex(pa.array([line]), pattern)[0].as_py():
-                    lines.separator = separator
-                    return [pattern]
+    """The first lines with counts show the form, the separator, and whether there are times and places."""
+    could_be = pc.match_substring_regex(chunk, r'"counter-value"|\d\D{1,8}(100|\d\d?[.,]\d)')
+    sample = chunk.filter(pc.and_(could_be, pc.less(pc.utf8_length(chunk), _LONGEST_LINE))).slice(0, 1000)
+    for line in sample.to_pylist():
+        if '"counter-value"' in line and '"event"' in line:
+            return [
+                _json_pattern(name, keys)
+                for name, keys in _JSON_KEYS.items()
+                if re.search(f'"({keys})" *:', line)
+            ]
+    sample = pc.replace_substring(sample, '"', "")
+    separators = collections.Counter(one for line in sample.to_pylist() for one in _separators(line))
+    shapes = [
+        (separator, _csv_pattern(separator, timed, placed))
+        for separator, _ in separators.most_common(3)
+        for timed, placed in itertools.product((True, False), repeat=2)
+    ]
+    matched = [pc.sum(pc.match_substring_regex(sample, pattern)).as_py() for _, pattern in shapes]
+    # Fewer columns may also fit lines that have more, so take the fullest shape that fits most.
+    for (separator, pattern), count in zip(shapes, matched, strict=True):
+        if count and 2 * count >= max(matched):
+            lines.separator = separator
+            return [pattern]
     return []
 
 
