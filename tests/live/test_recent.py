@@ -1,11 +1,14 @@
 """Windows, the exporter and top's keys, on slices whose truth is known."""
 
+import gc
 import tracemalloc
 
 import numpy as np
 import pytest
 
+from pmuscope.analysis.recent import Feed
 from pmuscope.analysis.recent_board import Board
+from pmuscope.analysis.summary import Summary
 from pmuscope.durations import MS, SECOND
 from pmuscope.errors import PmuscopeError
 from pmuscope.recording.layout import EventInfo, Health, Layout, MetricInfo
@@ -38,6 +41,30 @@ def scrape(exporter, scraper="one"):
         " ".join([one.name.removeprefix("pmuscope_"), *filter(None, one.labels.values())]): one.value
         for one in samples
     }
+
+
+@pytest.mark.parametrize(
+    ("width_ns", "by", "kind"), [(MS, None, int), (MS, "cpu", float), (37 * MS, "cpu", int)]
+)
+def test_live_buckets_equal_a_recordings(width_ns, by, kind):
+    machine, random = Machine([f"e{number}" for number in range(20)], cpus=3), np.random.default_rng(4)
+    edges = random.choice([0, 1, MS, MS + 7, MS // 3, 9 * MS], (3, 1201)).cumsum(axis=1)
+    values = (random.integers(0, 1000, (3, 20, 1200)) * random.integers(0, 2, (3, 20, 1))).astype(kind)
+    values[:, :, np.flatnonzero((np.diff(edges) == 0).any(axis=0))] = 0
+    feed, summary = Feed(machine.layout, [(width_ns, by)]), Summary(machine.layout)
+    timeline, stretches = summary.add_timeline(width_ns, by), []
+    for at in range(0, 1200, 400):
+        times = edges[:, at : at + 401]
+        block = Slices.join(
+            [
+                Slices.build(0, cpu, times[cpu, :-1], times[cpu, 1:], values[cpu, :, at : at + 400])
+                for cpu in range(3)
+            ]
+        )
+        summary.add([block])
+        stretches += feed.add([block], int(times.max()), is_last=at == 800)[0]
+    live = np.concatenate([stretch.buckets.values.value for stretch in stretches], axis=2)
+    np.testing.assert_allclose(live, timeline.take(timeline.pending()).values.value, atol=1e-6)
 
 
 def test_peak_and_p99_match_numpy():
@@ -123,9 +150,11 @@ def test_memory_is_flat_whoever_scrapes():
         exporter.add(blocks)
         board.add(blocks, machine.health.duration_ns, is_last=False)
         exporter.scrape(step % (3 * MOST_SCRAPERS))
-        sizes.append(tracemalloc.get_traced_memory()[0])
+        if step in (200, 392):
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[-1] < sizes[200] * 1.1
+    assert sizes[1] < sizes[0] * 1.1
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from pmuscope.analysis.estimate import grown
 from pmuscope.analysis.grouping import By, Grouping
+from pmuscope.analysis.recent_timeline import LiveTimeline, Stretch
 from pmuscope.analysis.summary import Summary
-from pmuscope.analysis.timeline import Buckets, Tally, Timeline
+from pmuscope.analysis.timeline import Buckets, Tally
 from pmuscope.durations import SECOND
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, Ints, Slices, run_starts
@@ -21,15 +22,6 @@ _PATIENCE_NS = 2 * SECOND  # for a channel whose slices are late
 _LONGEST_BACKLOG_NS = 2 * _PATIENCE_NS
 # A histogram's bin is the exponent and first five fraction bits of a float32, from 2**-20 up: each is 2 to 3% wide.
 _BIN_SHIFT, _FIRST_BIN, _BINS = 18, (127 - 20) << 5, 64 << 5
-
-
-@dataclass
-class Stretch:
-    """Buckets for which every channel has reported."""
-
-    buckets: Buckets
-    width_ns: int
-    lumped: bool  # the first bucket also holds counts that came too late for their own
 
 
 @dataclass(frozen=True)
@@ -43,35 +35,13 @@ class Reading:
     coverage: Floats
 
 
-class _SkippingTimeline(Timeline):
-    _skipped_ns = 0
-    is_lumped = False  # the next bucket
-
-    @property
-    def given_until_ns(self) -> int:
-        return self._first * self.width_ns
-
-    def stretch(self, until_ns: int | None) -> Stretch:
-        buckets, lumped = self.take(self.pending(until_ns)), self.is_lumped
-        if len(buckets.time_ns):
-            buckets.tally.seconds[0] += self._skipped_ns / SECOND
-            self._skipped_ns, self.is_lumped = 0, False
-        return Stretch(buckets, self.width_ns, lumped)
-
-    def skip_to(self, time_ns: int) -> None:
-        """Fold all before this time into the next bucket. None may be pending."""
-        skipped = max(time_ns // self.width_ns - self._first, 0)
-        self._first += skipped
-        self._skipped_ns += skipped * self.width_ns
-
-
 class Feed:
     """Turns live batches into stretches of buckets, for each of several (width, grouping) pairs."""
 
     def __init__(self, layout: Layout, wanted: Sequence[tuple[int, By]]) -> None:
         self._layout, self._summary = layout, Summary(layout)
         self._timelines = [
-            _SkippingTimeline(self._summary.sums, Grouping(layout, by, final=False), width_ns)
+            LiveTimeline(self._summary.sums, Grouping(layout, by, final=False), width_ns)
             for width_ns, by in wanted
         ]
         self._summary.timelines += self._timelines

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pmuscope.analysis.recent import Feed, Stretch, Window
+from pmuscope.analysis.recent import Feed, Window
+from pmuscope.analysis.recent_timeline import Stretch
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, Slices
 
