@@ -205,7 +205,7 @@ def test_the_reader_reads_what_the_writer_wrote(close, tmp_path):
     with PerfData(tmp_path / "perf.data") as file:
         side_band = SideBand(file)
         aux = read_aux(file, side_band.add)
-        payloads = [bytes(file.view(one["file_offset"], one["size"])) for one in aux.payloads]
+        payloads = [file.read(one["file_offset"], one["size"]) for one in aux.payloads]
     writer.close()
     assert payloads == [b"a" * 32, b"b" * 61 + bytes(3)]
     assert side_band.mmaps == [Mmap(7, 8, 0x1000, 0x2000, 0x3000, "/bin/traced", time_ns=0)]

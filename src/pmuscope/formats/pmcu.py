@@ -19,7 +19,7 @@ from pmuscope.durations import MS, format_duration
 from pmuscope.errors import FormatError
 from pmuscope.files import Path
 from pmuscope.formats.perfdata.auxtrace import AuxData
-from pmuscope.formats.perfdata.constants import AuxtraceType
+from pmuscope.formats.perfdata.constants import MAGICS, AuxtraceType
 from pmuscope.formats.perfdata.header import FileEvent, Header
 from pmuscope.formats.perfdata.reader import PerfData
 from pmuscope.formats.perfdata.sample_id import split_by
@@ -108,6 +108,8 @@ def raw_stream(path: Path, slice_ns: int | None = None) -> Stream:
         raise FormatError(f"{path} is not a regular file. Save the stream to a file, and name that.")
     whole = Stream(os.fspath(path), stream.PMU_NAME, slice_ns or stream.DEFAULT_PERIOD_MS * MS)
     whole.append(0, 0, status.st_size)
+    if whole.start().startswith(MAGICS):
+        raise FormatError(f"{path} is perf.data, not a raw stream. Leave out --format.")
     return whole
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 import os
 import stat
 import weakref
@@ -24,6 +23,7 @@ from pmuscope.formats.perfdata.records import Records, walk
 
 WINDOW_BYTES = 2 << 20
 _LARGEST_FEATURE_BYTES = 64 << 20
+_LARGEST_ATTR_ENTRY_BYTES = 4096
 _MOST_IDS = 1 << 21
 _EVENT_TYPE_BYTES = 72
 _HEADER_BEFORE_FEATURES_BYTES = 72
@@ -45,7 +45,6 @@ class PerfData:
         self.record_counts: Counter[int] = Counter()
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self.close = weakref.finalize(self, os.close, self._fd)
-        self._mapping: mmap.mmap | None = None
         self._header_read_to = 0
         status = os.fstat(self._fd)
         self.size = status.st_size
@@ -80,12 +79,6 @@ class PerfData:
         """A copy of some of the file, shorter if the file ends first."""
         size = min(size, self.size - file_offset)
         return os.pread(self._fd, size, file_offset) if size > 0 else b""
-
-    def view(self, file_offset: int, size: int) -> memoryview:
-        """Some of the file, without a copy. It stays valid after `close`."""
-        if self._mapping is None:
-            self._mapping = mmap.mmap(self._fd, self.size, access=mmap.ACCESS_READ)
-        return memoryview(self._mapping)[file_offset : file_offset + size]
 
     def note_problem(self, text: str) -> None:
         if text not in self.problems:
@@ -172,7 +165,7 @@ class PerfData:
                 self._read_features(_feature_bits(fields.take(32), self.order))
 
     def _read_attrs(self, attrs_at: int, attrs_size: int, entry_size: int) -> None:
-        if not 16 < entry_size <= mmap.PAGESIZE or attrs_size // entry_size > MOST_EVENTS:
+        if not 16 < entry_size <= _LARGEST_ATTR_ENTRY_BYTES or attrs_size // entry_size > MOST_EVENTS:
             raise FormatError(f"its table of events has {attrs_size:,} bytes, in entries of {entry_size:,}")
         table = Cursor(self.read(attrs_at, attrs_size), self.order)
         ids_left = min(_MOST_IDS, self.size // 8)

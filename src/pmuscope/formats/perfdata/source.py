@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from pmuscope.capture.engine import round_up_slice
 from pmuscope.durations import MS
 from pmuscope.files import Path
 from pmuscope.formats import pmcu
@@ -101,6 +102,8 @@ def _sampled(file: PerfData, survey: Survey, aux: AuxData, layout: Layout, healt
         layout.wall_start_ns = survey.first_ns + header.wall_minus_clock_ns
     health.duration_ns = survey.last_ns + 1 - survey.first_ns if survey.samples else 0
     health.slices_delivered, health.slices_due = survey.samples, survey.samples + survey.records_lost
+    if survey.sampled_events and survey.last_ns:  # views take this for the finest timeline worth showing
+        health.slice_ns = round_up_slice(health.duration_ns / survey.samples)
     health.records_lost, health.throttles = survey.records_lost, survey.throttles
     if survey.sampled_events and (survey.records_lost or survey.throttles):
         health.note(
