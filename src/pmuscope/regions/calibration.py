@@ -10,7 +10,7 @@ import numpy as np
 
 from pmuscope.recording.slices import Ints
 from pmuscope.regions.bank import Bank
-from pmuscope.regions.log import EDGES, ThreadLog
+from pmuscope.regions.log import ThreadLog, edges_of
 from pmuscope.regions.passes import Passes
 from pmuscope.regions.region import Region
 
@@ -26,13 +26,6 @@ class Overhead:
     nested: Ints  # what it adds to each region around it
     switch: Ints  # what a change of sets adds to the events that stay on
     jitter: Ints  # half the range of the middle 80% of empty regions
-
-
-def edge_deltas(words: Ints) -> Ints:
-    """From rows of the log as [word, row]: the wall time, and then the change in each word of the reading."""
-    before, after = np.split(words[EDGES:], 2)
-    deltas: Ints = after - before
-    return deltas
 
 
 def calibrate(bank: Bank) -> Overhead:
@@ -54,7 +47,8 @@ def calibrate(bank: Bank) -> Overhead:
         with region("outer"):
             if bank.turns > 1:
                 bank.switch_to((turn + 1) % bank.turns)
-        return edge_deltas(log.take_rows(by_owner=True)[0].T)
+        before, after = edges_of(log.take_rows(by_owner=True)[0].T)
+        return np.subtract(after, before)
 
     trials = []
     for turn in range(bank.turns):

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 # The words of an execution's row. The two edges follow, each as its time and then its reading.
 REGION, OUTER, TURN, NESTED, SWITCHES, EDGES = range(6)
+pack_heading = struct.Struct(f"{EDGES}q").pack
 NO_OUTER = NO_TURN = -1
 MOST_FOLLOWERS = 16  # the nested regions that a name's first execution may keep on its own set
 _ROWS = 8192
 _BUFFER_BYTES = 1 << 21
 
-# An open region: itself, the thread's entries and switches so far, the time and the reading.
+# An open region: itself, the thread's nested entries and switches so far, the time and the reading.
 Frame = tuple["Region", int, int, int, bytes]
 
 
@@ -47,7 +48,7 @@ class ThreadLog:
         self._released = 0  # the frames at the bottom of the stack that have given up their set
         self._device_region: Region | None = None
 
-        row = struct.Struct(f"{EDGES}q" + f"q{8 * bank.words}s" * 2)
+        row = struct.Struct(f"{8 * EDGES}s" + f"q{8 * bank.words}s" * 2)
         self.pack, self.row_bytes = row.pack_into, row.size
         self.full = min(_ROWS, max(_BUFFER_BYTES // row.size, 64)) * row.size
         self.half_full = self.full // 2
@@ -167,6 +168,11 @@ class ThreadLog:
 
     def close(self) -> None:
         self.takes_turns, self.bank = True, CLOSED
+
+
+def edges_of(words: Ints) -> Ints:
+    """From rows as [word, row], the entries and the exits as [edge, word, row]."""
+    return words[EDGES:].reshape(2, -1, words.shape[1])
 
 
 def _words(reading: bytes, bank: Bank) -> Ints:

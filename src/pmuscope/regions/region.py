@@ -14,7 +14,7 @@ from time import monotonic_ns
 from typing import ParamSpec, TypeVar
 
 from pmuscope.errors import PmuscopeError
-from pmuscope.regions.log import NO_OUTER, ThreadLog
+from pmuscope.regions.log import NO_OUTER, ThreadLog, pack_heading
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -26,13 +26,14 @@ _ROUNDS = 1009  # a prime, so that the order's own period is in step with no lik
 class Region:
     """A context manager and a decorator, for any number of threads."""
 
-    __slots__ = ("_attach", "_local", "_threads", "has_ended", "name", "number")
+    __slots__ = ("_attach", "_local", "_plain_heading", "_threads", "has_ended", "name", "number")
 
     def __init__(
         self, name: str, number: int, local: threading.local, attach: Callable[[], ThreadLog]
     ) -> None:
         self.name, self.number, self._local, self._attach = name, number, local, attach
         self.has_ended = False
+        self._plain_heading = pack_heading(number, NO_OUTER, 0, 0, 0)
         self._threads = itertools.count()
 
     def __enter__(self) -> None:
@@ -44,9 +45,11 @@ class Region:
             log.watch_awaits(self, bool(_getframe(1).f_code.co_flags & _MAY_AWAIT))
         if log.takes_turns:
             log.take_turn(self)
-        bank = log.bank
-        log.entries = entries = log.entries + 1
-        log.stack.append((self, entries, log.switches, monotonic_ns(), bank.read()))
+        stack, bank = log.stack, log.bank  # holding the bank keeps its descriptors open
+        if stack:
+            log.entries += 1
+        read = bank.read
+        stack.append((self, log.entries, log.switches, monotonic_ns(), read()))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
@@ -54,26 +57,27 @@ class Region:
         except AttributeError:
             log = self._attach()
         bank = log.bank
-        after = bank.read()
+        read = bank.read
+        after = read()
         end_ns = monotonic_ns()
         stack = log.stack
         if (log.guard or not stack or stack[-1][0] is not self) and not log.may_leave(self, kind is not None):
             return
         _, entries, switches, start_ns, before = stack.pop()
-        turn = log.end_turn(self) if log.takes_turns else 0
-        if stack:
+        offset = log.offset
+        if stack or log.takes_turns or entries != log.entries:
+            turn = log.end_turn(self) if log.takes_turns else 0
             for frame in stack:
                 if frame[0] is self:  # recursion: the outermost call has these counts
                     return
+            outer = stack[-1][0].number if stack else NO_OUTER
+            heading = pack_heading(self.number, outer, turn, log.entries - entries, log.switches - switches)
             # Make room as far out as possible, where the pause is in the fewest regions' wall time.
-            outer, limit = stack[-1][0].number, log.full - (log.half_full >> len(stack))
+            limit = log.full - (log.half_full >> len(stack))
         else:
-            outer, limit = NO_OUTER, log.half_full
-        offset = log.offset
-        nested, switches = log.entries - entries, log.switches - switches
-        log.pack(
-            log.buffer, offset, self.number, outer, turn, nested, switches, start_ns, before, end_ns, after
-        )
+            heading, limit = self._plain_heading, log.half_full
+        pack = log.pack
+        pack(log.buffer, offset, heading, start_ns, before, end_ns, after)
         log.offset = offset = offset + log.row_bytes
         if not after or bank.evictions:
             log.revive()

@@ -18,9 +18,9 @@ from pmuscope.capture.devices import RegionDevice
 from pmuscope.recording.layout import Key, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 from pmuscope.regions.bank import Part
-from pmuscope.regions.calibration import Overhead, edge_deltas
+from pmuscope.regions.calibration import Overhead
 from pmuscope.regions.distribution import Distribution
-from pmuscope.regions.log import EDGES, NESTED, NO_OUTER, NO_TURN, OUTER, REGION, SWITCHES, TURN
+from pmuscope.regions.log import NESTED, NO_OUTER, NO_TURN, OUTER, REGION, SWITCHES, TURN, edges_of
 from pmuscope.regions.passes import DeviceValues
 
 Rows = Ints | slice
@@ -120,9 +120,11 @@ class Slicer:
     def slices(
         self, rows: Ints, on_devices: dict[int, DeviceValues], names: Sequence[str], spread: Distribution
     ) -> list[Slices]:
-        order = np.lexsort((rows[:, OUTER], rows[:, REGION]))
-        words = np.ascontiguousarray(rows.take(order, axis=0).T)
-        executions = self._number(words, names)
+        nesting = (rows[:, REGION] << 32) + rows[:, OUTER]
+        order = np.argsort(nesting, kind="stable")
+        firsts = run_starts(nesting[order])
+        words = np.ascontiguousarray((rows.take(order, axis=0) if len(firsts) > 1 else rows).T)
+        executions = self._number(words, firsts, names)
         observed = [*self._on_cpu(words), *self._on_devices(on_devices, order)]
         self._add_to(spread, words[REGION], observed)
         return [
@@ -138,9 +140,8 @@ class Slicer:
     def has_seen_every_set(self) -> bool:
         return all(lane.number.any() for lane in self._lanes)
 
-    def _number(self, words: Ints, names: Sequence[str]) -> _Executions:
-        start_ns, end_ns = (edge[0] for edge in np.split(words[EDGES:], 2))
-        firsts = run_starts((words[REGION] << 32) + words[OUTER])
+    def _number(self, words: Ints, firsts: Ints, names: Sequence[str]) -> _Executions:
+        start_ns, end_ns = edges_of(words)[:, 0]
         pairs = list(zip(words[REGION, firsts].tolist(), words[OUTER, firsts].tolist(), strict=True))
         if new := {
             pair: first for pair, first in zip(pairs, firsts, strict=True) if pair not in self._tracks
@@ -164,8 +165,8 @@ class Slicer:
             lane.number, lane.end_ns = np.pad(lane.number, (0, len(pairs))), np.append(lane.end_ns, start_ns)
 
     def _on_cpu(self, words: Ints) -> Iterator[tuple[_Lane, Rows, Ints]]:
-        before, after = np.split(words[EDGES:], 2)
-        turn, counts, overhead = words[TURN], edge_deltas(words), self._overhead
+        before, after = edges_of(words)
+        turn, counts, overhead = words[TURN], after - before, self._overhead
         for times, cost in (
             (np.True_, overhead.own),
             (words[NESTED], overhead.nested),
