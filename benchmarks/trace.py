@@ -74,19 +74,20 @@ def compare_with_perf(directory):
     show("trace blocks", f"{cost.wall_s:.2f} s, {ratio:.0f}x perf", ratio >= 20, "20x")
 
 
-def least_cpu_time(*functions, repeats=7):
+def least_time(*functions, repeats=5):
     """Taking turns, so that a slow spell of the machine falls on all alike."""
     times = np.zeros((repeats, len(functions)))
     for repeat, index in np.ndindex(times.shape):
-        began = time.process_time()
+        began = time.perf_counter()
         functions[index]()
-        times[repeat, index] = time.process_time() - began
+        times[repeat, index] = time.perf_counter() - began
     return times.min(axis=0)
 
 
-def compare_with_the_bare_library():
+def compare_with_the_bare_library(directory):
     """OpenCSD alone: its own frame splitter, the code in one buffer, and a compiled callback that does nothing."""
-    library, trace = opencsd.library(), compiler_trace()
+    library, trace = opencsd.library(), compiler_trace() * 3
+    path = write_recording(directory / "one-block.data", trace, len(trace))
     code = (compiler_directory() / COMPILER_DUMP).read_bytes()
     nothing = numba.cfunc("int32(int64, uint32, uint8, int64)")(lambda context, index, trace_id, element: 0)
     identity = [A53[f"TRCIDR{number}"] for number in (0, 1, 2, 8)]
@@ -102,10 +103,10 @@ def compare_with_the_bare_library():
         library.ocsd_dt_process_data(tree, 3, 0, 0, None, None)
         library.ocsd_dt_process_data(tree, 0, 0, len(trace), trace, ctypes.c_uint32())
 
-    bare_s, ours_s = least_cpu_time(bare, lambda: decode_trace(compiler_directory()))
+    bare_s, ours_s = least_time(bare, lambda: decode_trace(path, symfs=compiler_directory()))
     show("OpenCSD with an empty callback", f"{len(trace) / bare_s / 1e6:.2f} MB/s")
     figure = f"{len(trace) / ours_s / 1e6:.2f} MB/s, {bare_s / ours_s:.0%} of that"
-    show("decode_trace in one thread", figure, bare_s / ours_s >= 0.96, "96%")
+    show("decode_trace in one process", figure, bare_s / ours_s >= 0.96, "96%")
 
 
 def check_that_splitting_is_linear(directory):
@@ -115,7 +116,7 @@ def check_that_splitting_is_linear(directory):
         return lambda: split(found.payloads, found.aux, framed_unless_raw=True)
 
     few, many = 40_000, 320_000
-    few_ns, many_ns = least_cpu_time(splitter(few), splitter(many), repeats=3) * 1e9 / (few, many)
+    few_ns, many_ns = least_time(splitter(few), splitter(many), repeats=3) * 1e9 / (few, many)
     figure = f"{few_ns:.0f} ns of {few:,}, {many_ns:.0f} ns of {many:,}"
     show("splitting, for each AUX record", figure, many_ns < 2 * few_ns, "under twice as much")
 
@@ -123,5 +124,5 @@ def check_that_splitting_is_linear(directory):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         compare_with_perf(Path(scratch))
-        compare_with_the_bare_library()
+        compare_with_the_bare_library(Path(scratch))
         check_that_splitting_is_linear(Path(scratch))

@@ -3,6 +3,8 @@
 import json
 import struct
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from support import pmuscope
 from trace_files import PID, Recording, assemble, unit
@@ -89,6 +91,19 @@ def test_counts_by_function(two_calls, programs):
         profile.table("function")
 
 
+def test_tables_go_to_csv_and_parquet(two_calls, tmp_path):
+    pmuscope("trace", "decode", two_calls, "-o", tmp_path / "functions.csv")
+    pmuscope("trace", "decode", two_calls, "-o", tmp_path / "branches.parquet", "--table", "branches")
+    assert pyarrow.csv.read_csv(tmp_path / "functions.csv")["instructions"].to_pylist() == [16, 6]
+    assert pyarrow.parquet.read_table(tmp_path / "branches.parquet")["count"].to_pylist() == [2, 4, 2]
+
+
+def test_cpp_names_are_readable(tmp_path):
+    source = ".global _start\n_start: nop\n_ZN4draw4lineEi: ret\n_Zbad: ret\n"
+    symbols = elf.read_symbols(str(assemble(source, tmp_path / "app")))
+    assert [symbols.name(index) for index in range(3)] == ["_start", "draw::line(int)", "_Zbad"]
+
+
 def test_the_terminal_and_autofdo(two_calls, programs, tmp_path):
     printed = pmuscope("trace", "decode", two_calls, "--autofdo", tmp_path / "profile.txt").stdout
     assert printed.splitlines()[1].split() == ["72.7%", "16", "8", "6", "work", str(programs[1])]
@@ -139,7 +154,7 @@ def test_a_block_sees_the_mappings_of_its_own_time(tmp_path, programs):
             recording.map(programs[nops], BASE, 0x2000)
             recording.blocks(SYNC + one_call(), flags=RAW)
     expected = {"nops1": 2 * instructions_in_a_call(1), "nops20": instructions_in_a_call(20)}
-    assert by_binary(tmp_path / "perf.data", threads=1) == expected
+    assert by_binary(tmp_path / "perf.data", jobs=1) == expected
 
 
 def test_another_build_of_the_binary_is_not_used(tmp_path, programs):

@@ -1,6 +1,7 @@
 """Decoding real trace, against the counts of OpenCSD's own lister and against perf."""
 
 import collections
+import ctypes
 import json
 import random
 import shutil
@@ -20,7 +21,7 @@ from trace_files import (
 )
 
 import pmuscope as library
-from pmuscope.trace import decoder, model
+from pmuscope.trace import decoder, model, opencsd, worker
 from pmuscope.trace.frames import UNKNOWN_ID, Frames
 from pmuscope.trace.opening import decode_trace, open_trace
 
@@ -57,14 +58,14 @@ def test_the_decoder_is_reset_at_every_block_with_or_without_an_index(name):
     assert result["undecodable_bytes"] == result["unsynced_bytes"] + result["unattributed_bytes"] > 0
 
 
-@pytest.mark.parametrize(("threads", "batch_bytes"), [(1, 1008), (5, 40_000)])
-def test_threads_and_batches_do_not_change_the_result(monkeypatch, threads, batch_bytes):
+@pytest.mark.parametrize(("jobs", "batch_bytes"), [(1, 1008), (5, 40_000)])
+def test_processes_and_batches_do_not_change_the_result(monkeypatch, jobs, batch_bytes):
     path, symfs = shared_data("traces/wrapped/cs-etm-8-blocks.data"), compiler_directory()
     usual = decode_trace(path, symfs=symfs)
     monkeypatch.setattr(model, "BATCH_BYTES", batch_bytes)
-    monkeypatch.setattr(decoder, "_TALLY_LIMIT", 500)  # so that the table is emptied many times
+    monkeypatch.setattr(worker, "_TALLY_LIMIT", 500)  # so that the table is emptied many times
     done = []
-    profile = decoder.decode(open_trace(path, symfs=symfs), threads=threads, progress=done.append)
+    profile = decoder.decode(open_trace(path, symfs=symfs), jobs=jobs, progress=done.append)
     assert profile.totals() == usual.totals()
     assert profile.tallies.tolist() == usual.tallies.tolist()
     assert sum(done) == usual.totals()["bytes"]
@@ -130,6 +131,25 @@ def test_damaged_trace_decodes_without_a_crash(tmp_path):
     result = decode_json(tmp_path / "perf.data", "--symfs", compiler_directory())
     assert 0 < result["undecodable_bytes"] <= result["bytes"]
     assert result["instructions"] > 0
+
+
+def test_a_crash_of_the_library_costs_only_one_piece(tmp_path, monkeypatch):
+    def feed_or_crash(tree, data, index, feed=opencsd.Tree.feed):
+        return ctypes.string_at(0) if data.startswith(b"fatal") else feed(tree, data, index)
+
+    trace = compiler_trace()
+    with Recording(tmp_path / "perf.data") as recording:
+        recording.map_compiler()
+        for at in range(0, 16 * 16384, 2 * 16384):
+            recording.blocks(trace[at : at + 16384])
+            recording.blocks(b"fatal", flags=0x100)
+        recording.blocks(*[bytes(1 << 16)] * 40)  # padding, so that the first job is a large one
+    monkeypatch.setattr(opencsd.Tree, "feed", feed_or_crash)
+    done = []
+    opened = open_trace(tmp_path / "perf.data", symfs=compiler_directory())
+    totals = decoder.decode(opened, jobs=2, progress=done.append).totals()
+    assert (totals["instructions"], totals["crash_bytes"]) == (EIGHT_BLOCKS, 8 * len(b"fatal"))
+    assert sum(done) == totals["bytes"]
 
 
 def test_the_terminal_says_which_binary_is_missing_and_what_to_do():

@@ -83,6 +83,19 @@ def test_mangled_descriptions_give_a_result_or_a_message(snapshot):
         path.write_text(sound)
 
 
+def test_damaged_trace_gives_a_result(snapshot):
+    """OpenCSD 1.3.3 crashes on some of these."""
+    generator, sound = random.Random(2), (snapshot / "session2.bin").read_bytes()
+    edit(snapshot / "ETE_0_s2.ini", "TRCIDR8=0x0", "TRCIDR8=0x20")  # so that the decoder waits for commits
+    for _ in range(40):
+        damaged = bytearray(sound)
+        for _ in range(20):
+            damaged[generator.randrange(20, len(sound))] = generator.choice([0x30, generator.randrange(256)])
+        (snapshot / "session2.bin").write_bytes(damaged)
+        totals = decode_trace(snapshot).totals()
+        assert totals["undecodable_bytes"] <= totals["bytes"]
+
+
 def test_a_missing_library_gets_the_install_command(monkeypatch):
     monkeypatch.setattr(opencsd, "LIBRARY", "libopencsd_absent.so.1")
     with pytest.raises(PmuscopeError, match="apt install libopencsd1"):
@@ -91,7 +104,8 @@ def test_a_missing_library_gets_the_install_command(monkeypatch):
 
 def test_machine_code_is_cached_and_used_only_if_whole_and_private(snapshot, tmp_path):
     def compiles():
-        script = "import pmuscope, sys; print(pmuscope.decode_trace(sys.argv[1]).totals()['ranges'], 'numba' in sys.modules)"
+        script = "import pmuscope, sys; totals = pmuscope.decode_trace(sys.argv[1]).totals()\n"
+        script += "print(totals['ranges'], 'numba' in sys.modules)"
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         ranges, imported = subprocess.check_output(
             [sys.executable, "-c", script, snapshot], env=environment

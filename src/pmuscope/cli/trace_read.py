@@ -6,17 +6,19 @@ import argparse
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from pmuscope.cli import options
-from pmuscope.cli.output import create_text
+from pmuscope.cli.output import create_keeping, create_text
 from pmuscope.errors import PmuscopeError
 from pmuscope.trace import autofdo, decoder
 from pmuscope.trace.opening import open_trace
-from pmuscope.trace.profile import Profile
+from pmuscope.trace.profile import TABLES, Profile
 from pmuscope.views.trace_results import describe_blocks, describe_profile, format_blocks, format_profile
 
-_MOST_THREADS = 1024
+_MOST_JOBS = 1024
+_REDRAW_SECONDS = 0.2
 _PROGRESS_FROM_BYTES = 2 << 20  # less takes under a second
 
 
@@ -35,6 +37,10 @@ def add_decode(parser: argparse.ArgumentParser) -> None:
     add_blocks(parser)
     parser.add_argument("--symfs", metavar="DIR", help="look for the traced binaries under DIR")
     parser.add_argument("--vmlinux", metavar="FILE", help="the traced kernel's image")
+    parser.add_argument("-o", "--output", metavar="OUT", help="write a table, as OUT.csv or OUT.parquet")
+    parser.add_argument(
+        "--table", choices=TABLES, default="functions", help="the table for -o (default: functions)"
+    )
     parser.add_argument("--autofdo", metavar="OUT", help="write AutoFDO's text profile")
     parser.add_argument(
         "--binary", metavar="NAME", help="the binary for --autofdo: a path, a base name or a glob"
@@ -43,7 +49,7 @@ def add_decode(parser: argparse.ArgumentParser) -> None:
         "--top", type=int, default=20, metavar="N", help="show N functions, or all with 0 (default: 20)"
     )
     parser.add_argument(
-        "-j", "--threads", type=int, metavar="N", help="decode in N threads (default: one for each CPU)"
+        "-j", "--jobs", type=int, metavar="N", help="decode in N processes (default: one for each CPU)"
     )
 
 
@@ -54,22 +60,34 @@ def blocks(args: argparse.Namespace) -> int:
 
 
 def decode(args: argparse.Namespace) -> int:
-    if args.threads is not None and not 1 <= args.threads <= _MOST_THREADS:
-        raise PmuscopeError(
-            f"--threads {args.threads} is out of range. Give a number from 1 to {_MOST_THREADS}."
-        )
+    if args.jobs is not None and not 1 <= args.jobs <= _MOST_JOBS:
+        raise PmuscopeError(f"--jobs {args.jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
     if args.top < 0:
         raise PmuscopeError(f"--top {args.top} is negative. Give a number of functions, or 0 for all.")
     if args.binary and not args.autofdo:
         raise PmuscopeError("--binary chooses what --autofdo writes. Add --autofdo OUT.")
+    if args.output and not args.output.lower().endswith((".csv", ".parquet")):
+        raise PmuscopeError(f"-o {args.output} names no format. End it in .csv or .parquet.")
     trace = open_trace(args.file, symfs=args.symfs, vmlinux=args.vmlinux, buffer=args.buffer)
     with _progress(int(trace.split.blocks["size"].sum())) as advance:
-        profile = decoder.decode(trace, threads=args.threads, progress=advance)
+        profile = decoder.decode(trace, jobs=args.jobs, progress=advance)
     described = describe_profile(profile)
     print(json.dumps(described) if args.json else format_profile(described, args.top), flush=True)
+    if args.output:
+        _write_table(profile, args.table, args.output)
     if args.autofdo:
         _write_autofdo(profile, args.binary, args.autofdo)
     return 0
+
+
+def _write_table(profile: Profile, name: str, path: str) -> None:
+    from pmuscope.views import export
+
+    with create_keeping(path, force=True) as file:
+        if path.lower().endswith(".csv"):
+            export.write_csv(file, [profile.table(name)])
+        else:
+            export.write_parquet(file, [profile.table(name)], profile.totals())
 
 
 def _write_autofdo(profile: Profile, pattern: str | None, path: str) -> None:
@@ -83,14 +101,24 @@ def _write_autofdo(profile: Profile, pattern: str | None, path: str) -> None:
 
 
 @contextlib.contextmanager
-def _progress(total_bytes: int) -> Iterator[Callable[[int], None] | None]:
+def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
     if total_bytes < _PROGRESS_FROM_BYTES or not sys.stderr.isatty():
-        yield None
+        yield lambda done_bytes: None
         return
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("Decoding", total=total_bytes)
-        yield lambda done_bytes: bar.advance(task, done_bytes)
+        drawn_at = 0.0
+
+        def advance(done_bytes: int) -> None:
+            """Draws from this thread: the decoder forks, which is safe only while there is no other."""
+            nonlocal drawn_at
+            bar.advance(task, done_bytes)
+            if time.monotonic() > drawn_at + _REDRAW_SECONDS:
+                drawn_at = time.monotonic()
+                bar.refresh()
+
+        yield advance

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import mmap
-import threading
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pmuscope.errors import FormatError
+from pmuscope.linux import access
 from pmuscope.trace import elf
 
 # The decoder's callbacks read these tables. They hold addresses as signed numbers.
@@ -37,34 +36,41 @@ class Image:
     is_elf: bool = False
     _memory: np.typing.NDArray[np.uint8] | None = field(default=None, repr=False)
 
-    def load(self) -> tuple[int, int]:
-        """Map the file as data, and give its address and size in this process. The size is 0 without one."""
+    def find(self) -> None:
+        """Set `path` to the first of `paths` that is the traced file, or else `why_missing`."""
         reasons = []
         for path in self.paths:
             try:
-                self._memory = self._map(path)
+                self._check(path)
             except OSError as error:
                 reasons.append(f"{path}: {error.strerror}")
             except FormatError as error:
                 reasons.append(str(error).rstrip("."))
             else:
                 self.path = path
-                return self._memory.ctypes.data, len(self._memory)
+                return
         self.why_missing = self.why_missing or ". ".join(filter(None, [*reasons[:1], self.fix]))
-        return 0, 0
 
-    def _map(self, path: str) -> np.typing.NDArray[np.uint8]:
+    def _check(self, path: str) -> None:
         with elf.open_regular(path) as file:
             start = file.read(len(elf.MAGIC))
-            if not start:
-                raise FormatError(f"{path} is empty")
-            self.is_elf = start == elf.MAGIC
-            found = elf.build_id(path) if self.is_elf else b""
-            # Old recordings pad the id with zeros. Another build would decode without error, to wrong counts.
-            if found and self.build_id and found[:20].rstrip(b"\0") != self.build_id.rstrip(b"\0"):
-                raise FormatError(f"{path} is another build than the traced one, {self.build_id.hex()}")
-            self.build_id = self.build_id or found
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        if not start:
+            raise FormatError(f"{path} is empty")
+        self.is_elf = start == elf.MAGIC
+        found = elf.build_id(path) if self.is_elf else b""
+        # Old recordings pad the id with zeros. Another build would decode without error, to wrong counts.
+        if found and self.build_id and found[:20].rstrip(b"\0") != self.build_id.rstrip(b"\0"):
+            raise FormatError(f"{path} is another build than the traced one, {self.build_id.hex()}")
+        self.build_id = self.build_id or found
+
+    def load(self) -> tuple[int, int]:
+        """Map the file as data, and give its row of IMAGE. The size is 0 if there is no file."""
+        self.find()
+        if self.path is None:
+            return 0, 0
+        access.reserve_descriptors(1)  # Python keeps one for each mapping
+        self._memory = np.memmap(self.path, np.uint8, "r")
+        return self._memory.ctypes.data, len(self._memory)
 
 
 @dataclass(eq=False)
@@ -82,7 +88,6 @@ class CodeMap:
         self._everyone = _Process()
         self._processes: dict[int, _Process] = {}
         self._threads: dict[int, list[tuple[int, _Process]]] = {}
-        self._loading = threading.Lock()
 
     def map(
         self, pid: int | None, start: int, size: int, file_offset: int, image: Image, time_ns: int = 0
@@ -125,9 +130,3 @@ class CodeMap:
         self.shared_newest = self._everyone.newest
         self.loaded = np.full(len(self.images), NOT_LOADED, IMAGE)
         return self
-
-    def load(self, number: int) -> None:
-        """Fill in an image's row of `loaded`. Other threads read it unlocked, so the size goes in last."""
-        with self._loading:
-            if self.loaded["size"][number] == NOT_LOADED:
-                self.loaded["address"][number], self.loaded["size"][number] = self.images[number].load()

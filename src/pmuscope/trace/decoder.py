@@ -1,235 +1,161 @@
-"""Decoding a trace block by block, on every core. OpenCSD and the callbacks run without Python's lock."""
+"""Decoding a trace on every core.
+
+The work is done in child processes, because OpenCSD can crash on damaged trace: version 1.3.3 does on a stray
+mispredict packet. A crash costs only the piece of trace that caused it.
+"""
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
+import faulthandler
+import mmap
 import os
-import queue
-import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+import resource
+import signal
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from multiprocessing import connection
 
 import numpy as np
 
-from pmuscope.errors import FormatError
-from pmuscope.formats.perfdata.auxtrace import Table
+from pmuscope.errors import FormatError, PmuscopeError
+from pmuscope.linux import syscalls
+from pmuscope.recording.slices import Ints
 from pmuscope.trace import native, opencsd, state
 from pmuscope.trace.code import CodeMap
-from pmuscope.trace.model import BATCH_BYTES, CORESIGHT, Piece, Trace
-from pmuscope.trace.profile import Profile, SourceKey, add_up
-from pmuscope.trace.units import TRCCONFIGR_CONTEXT_ID_EL2, Unit
+from pmuscope.trace.model import BATCH_BYTES, CORESIGHT, Trace
+from pmuscope.trace.profile import Profile
+from pmuscope.trace.worker import Counts, Worker
 
-_Ask = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-_BeginBlock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-_END_OF_TIME = (1 << 63) - 1
-_TALLY_LIMIT = 1 << state.TALLY_BITS - 1  # half full keeps the probes short
-_JOBS_PER_THREAD = 8  # at least, so that all threads finish at about the same time
+_SMALLEST_JOB_BYTES, _LARGEST_JOB_BYTES = 32 << 10, 4 << 20
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_MOST_CRASHES = 16  # in one job, which starts over after each. Then the rest of it is skipped.
+
+
+@dataclass(frozen=True)
+class _Job:
+    blocks: range
+    size: int
+    crashed_at: tuple[int, ...] = ()  # numbers of pieces
+
+    def __contains__(self, piece: object) -> bool:
+        """Whether to skip the piece."""
+        is_given_up = len(self.crashed_at) >= _MOST_CRASHES and piece not in range(max(self.crashed_at))
+        return is_given_up or piece in self.crashed_at
 
 
 def decode(
-    trace: Trace, *, threads: int | None = None, progress: Callable[[int], None] | None = None
+    trace: Trace, *, jobs: int | None = None, progress: Callable[[int], None] = lambda size: None
 ) -> Profile:
-    """Count what ran. `progress` is called in this thread, with each number of stored bytes that is done."""
+    """Count what ran, in `jobs` processes. `progress` gets each number of stored bytes that is done, or undone."""
     if trace.kind != CORESIGHT:
         raise FormatError(
             f"{trace.path} holds {trace.kind} data, and pmuscope decodes only CoreSight. Use `perf script`."
         )
     opencsd.library()
-    callbacks, code = native.callbacks(), trace.map_code()
-    threads = threads or len(os.sched_getaffinity(0))
-    jobs = _jobs(trace.split.blocks["size"], threads)
-    waiting, stopping = iter(jobs), threading.Event()
-    reports: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
-    workers = [_Worker(trace, code, callbacks) for _ in jobs[:threads]]
-
-    def work(worker: _Worker) -> None:
-        try:
-            for job in waiting:
-                for done_bytes in worker.decode(job):
-                    if stopping.is_set():
-                        return
-                    reports.put(done_bytes)
-        except BaseException as error:
-            reports.put(error)
-        finally:
-            worker.close()
-            reports.put(None)
-
-    for worker in workers:
-        threading.Thread(target=work, args=(worker,), name="pmuscope-decode", daemon=True).start()
-    try:
-        for _ in workers:
-            while (report := reports.get()) is not None:
-                if isinstance(report, BaseException):
-                    raise report
-                if progress:
+    native.callbacks()
+    code, counts, sizes = trace.map_code(), Counts(), trace.split.blocks["size"]
+    jobs = jobs or len(os.sched_getaffinity(0))
+    # Large jobs cost less to hand out, and small ones at the end let all processes finish together.
+    waiting = deque(_cut(sizes, range(len(sizes)), lambda left: min(left // (3 * jobs), _LARGEST_JOB_BYTES)))
+    busy: dict[object, _Child] = {}
+    idle: list[_Child] = []
+    with contextlib.ExitStack() as children:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                child = idle.pop() if idle else children.enter_context(_Child(trace, code))
+                child.start(waiting.popleft())
+                busy[child.link] = child
+            for link in connection.wait([child.link for child in busy.values()]):
+                child = busy[link]
+                report = child.receive()
+                if isinstance(report, int):
                     progress(report)
-    finally:
-        stopping.set()
-    sources: dict[SourceKey, Counter[str]] = defaultdict(Counter)
-    for worker in workers:
-        for key, counts in worker.sources.items():
-            sources[key].update(counts)
-    return Profile(trace, code.images, _merged([worker.tallies for worker in workers]), dict(sources))
+                elif report is None:
+                    progress(-child.reported_bytes)
+                    waiting.extend(_after_crash(busy.pop(link), sizes))
+                else:
+                    progress(child.job.size - child.reported_bytes)
+                    counts.add(report)
+                    idle.append(busy.pop(link))
+    tallies = counts.tallies()
+    for number in np.unique(tallies["shape"] >> state.IMAGE_SHIFT).tolist():
+        code.images[number].find()
+    return Profile(trace, code.images, tallies, dict(counts.sources))
 
 
-def _jobs(sizes: np.typing.NDArray[np.int64], threads: int) -> list[range]:
-    """Runs of blocks, each of about one batch."""
-    job_bytes = max(min(BATCH_BYTES, int(sizes.sum()) // (threads * _JOBS_PER_THREAD)), 1)
-    firsts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // job_bytes, prepend=-1)).tolist()
-    return [range(first, end) for first, end in zip(firsts, [*firsts[1:], len(sizes)], strict=False)]
+def _cut(sizes: Ints, blocks: range, wanted_bytes: Callable[[int], int]) -> list[_Job]:
+    """Runs of blocks. `wanted_bytes` gives the size of the next from the bytes that are left."""
+    edges = np.append(0, np.cumsum(sizes[blocks.start : blocks.stop]))
+    jobs, first = [], 0
+    while first < len(blocks):
+        wanted = max(wanted_bytes(int(edges[-1] - edges[first])), _SMALLEST_JOB_BYTES)
+        end = max(int(edges.searchsorted(edges[first] + wanted, side="right")) - 1, first + 1)
+        jobs.append(_Job(blocks[first:end], int(edges[end] - edges[first])))
+        first = end
+    return jobs
 
 
-def _merged(tallies: list[Table]) -> Table:
-    return add_up(np.concatenate([np.zeros(0, state.TALLY), *tallies]), state.TALLY_KEY)
+def _after_crash(child: _Child, sizes: Ints) -> list[_Job]:
+    """A large job is first cut up, so that little is done again for each further crash."""
+    job, piece = child.job, int(child.current_piece[0])
+    if job.size > BATCH_BYTES and len(job.blocks) > 1:
+        return _cut(sizes, job.blocks, lambda left: BATCH_BYTES)
+    if piece < 0 or piece in job:
+        raise PmuscopeError(f"The decoder keeps crashing near block {job.blocks.start}. Try a newer OpenCSD.")
+    return [replace(job, crashed_at=(*job.crashed_at, piece))]
 
 
-class _Worker:
-    """What one thread decodes with, and what it has counted."""
+class _Child(contextlib.AbstractContextManager["_Child"]):
+    def __init__(self, trace: Trace, code: CodeMap) -> None:
+        self.current_piece = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.int64)  # shared with the child
+        self.link, far_end = connection.Pipe()
+        self._pid = os.fork()
+        if not self._pid:
+            try:
+                _serve(Worker(trace, code, self.current_piece), far_end)
+            except Exception as error:
+                far_end.send(error)
+            finally:
+                os._exit(0)
+        far_end.close()
 
-    def __init__(self, trace: Trace, code: CodeMap, callbacks: native.Callbacks) -> None:
-        self._trace, self._code, self._callbacks = trace, code, callbacks
-        self.tallies = np.zeros(0, state.TALLY)
-        self.sources: dict[SourceKey, Counter[str]] = defaultdict(Counter)
-        self._table = np.zeros(1 << state.TALLY_BITS, state.TALLY)
-        self._decoders: dict[Unit, _UnitDecoder] = {}
-        self._lost_sync_at: list[int] = []
-        self._failure: Exception | None = None
-        self._ask = _Ask(self._answer)
-        self._state = np.zeros((), state.WORKER)
-        for name, value in {
-            "tallies": self._table.ctypes.data,
-            "free_tallies": _TALLY_LIMIT,
-            "mappings": code.mappings.ctypes.data,
-            "shared_newest": code.shared_newest,
-            "threads": code.threads.ctypes.data,
-            "thread_count": len(code.threads),
-            "images": code.loaded.ctypes.data,
-            "ask": ctypes.cast(self._ask, ctypes.c_void_p).value,
-        }.items():
-            self._state[name] = value
+    def __exit__(self, *_: object) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            self._reap()
 
-    def decode(self, blocks: range) -> Iterator[int]:
-        """Yields the stored bytes done since the last time, about once a batch."""
-        stretch, begun, unreported = None, set[_UnitDecoder](), 0
-        left = int(self._trace.split.blocks["size"][blocks.start : blocks.stop].sum())
-        for piece in self._trace.pieces(blocks):
-            if piece.stretch != stretch:
-                stretch = piece.stretch
-                while begun:
-                    begun.pop().end()
-            self._take(piece, begun)
-            if self._failure:
-                raise self._failure
-            if (unreported := unreported + piece.size) >= BATCH_BYTES // 2:
-                yield unreported
-                left, unreported = left - unreported, 0
-        while begun:
-            begun.pop().end()
-        yield left
+    def _reap(self) -> int:
+        self.link.close()
+        pid, self._pid = self._pid, 0
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    def _take(self, piece: Piece, begun: set[_UnitDecoder]) -> None:
-        unit = self._trace.unit_of(piece.block, piece.trace_id)
-        if unit is None:
-            self.sources[piece.trace_id].update(bytes=piece.size, unattributed_bytes=piece.size)
-            return
-        if unit not in self._decoders:
-            self._decoders[unit] = _UnitDecoder(unit, self._callbacks, self._state, self._lost_sync_at)
-        decoder = self._decoders[unit]
-        if decoder not in begun:
-            begun.add(decoder)
-            block = self._trace.split.blocks[piece.block]
-            decoder.begin(int(block["tid"]), int(block["time_ns"]) if block["time_ns"] > 0 else _END_OF_TIME)
-        decoder.feed(piece.data)
+    def start(self, job: _Job) -> None:
+        self.job, self.reported_bytes, self.current_piece[0] = job, 0, -1
+        self.link.send(job)
 
-    def close(self) -> None:
-        for unit, decoder in self._decoders.items():
-            self.sources[unit].update(decoder.close())
-        self._empty_table()
-
-    def _empty_table(self) -> None:
-        used = np.flatnonzero(self._table["count"])
-        rows = self._table[used]
-        self._table[used], self._state["free_tallies"] = 0, _TALLY_LIMIT
-        self.tallies = _merged([self.tallies, rows])
-
-    def _answer(self, request: int, value: int) -> None:
+    def receive(self) -> int | Counts | None:
+        """Some bytes of progress, the job's result, or None if the library crashed."""
         try:
-            if request == state.LOST_SYNC:
-                self._lost_sync_at.append(value)
-            elif request == state.LOAD_IMAGE:
-                self._code.load(value)
-            else:
-                self._empty_table()
-        except Exception as error:  # it cannot pass through the library
-            self._failure = error
+            report: int | Counts | Exception = self.link.recv()
+        except (EOFError, OSError):
+            if -(status := self._reap()) in _CRASHES:
+                return None
+            raise PmuscopeError(
+                f"A decoding process ended with status {status}. If memory is short, lower --jobs."
+            ) from None
+        if isinstance(report, Exception):
+            raise report
+        self.reported_bytes += report if isinstance(report, int) else 0
+        return report
 
 
-class _UnitDecoder:
-    """Feeds one unit's trace to OpenCSD, and counts the bytes that go by while it waits for a sync packet."""
-
-    def __init__(
-        self, unit: Unit, callbacks: native.Callbacks, worker: Table, lost_sync_at: list[int]
-    ) -> None:
-        self._sync = unit.sync_packet
-        self._lost_sync_at = lost_sync_at
-        self._begin_block = _BeginBlock(callbacks.begin_block)
-        self._state = np.zeros((), state.SOURCE)
-        self._state["worker"], self._state["no_code_since"] = worker.ctypes.data, -1
-        if unit.is_etmv4_family:  # in ETMv3, 32-bit kernels mix the pid with other bits
-            at_el2 = unit.registers["TRCCONFIGR"] & TRCCONFIGR_CONTEXT_ID_EL2 == TRCCONFIGR_CONTEXT_ID_EL2
-            self._state["tid_flag"] = opencsd.VMID_VALID if at_el2 else opencsd.CONTEXT_ID_VALID
-        self._context = self._state.ctypes.data
-        self._tree = opencsd.Tree(unit, callbacks.on_element, callbacks.read_code, self._context)
-        self._bytes = self._unsynced_bytes = 0
-
-    def begin(self, tid: int, time_ns: int) -> None:
-        self._begin_block(self._context, tid, time_ns)
-        self._index = 0
-        self._tail = b""  # of the previous bytes, in which a sync packet may begin
-        self._synced_at = -1
-        self._waiting_since: int | None = 0
-
-    def feed(self, data: bytes) -> None:
-        window, window_index = self._tail + data, self._index - len(self._tail)
-        end = self._index + len(data)
-        self._bytes += len(data)
-        while self._index < end:
-            self._find_sync(window, window_index)
-            taken = self._tree.feed(data[self._index - end :], self._index)
-            if taken is not None:
-                self._tree.restart()
-                self._lost_sync_at.append(self._index + taken)
-            for index in self._lost_sync_at:
-                if self._waiting_since is None and index > self._synced_at:
-                    self._waiting_since = index
-                    self._find_sync(window, window_index)
-            self._lost_sync_at.clear()
-            self._index = end if taken is None else self._index + max(taken, 1)
-        self._tail = window[1 - len(self._sync) :]
-
-    def _find_sync(self, window: bytes, window_index: int) -> None:
-        if self._waiting_since is not None:
-            at = window.find(self._sync, max(self._waiting_since - window_index, 0))
-            if at >= 0:
-                self._synced_at = window_index + at
-                self._unsynced_bytes += self._synced_at - self._waiting_since
-                self._waiting_since = None
-
-    def end(self) -> None:
-        """The next bytes do not follow from these. Without this, they would decode to code that never ran."""
-        self._tree.restart()
-        self._lost_sync_at.clear()
-        stream_end = self._index
-        if self._waiting_since is not None:
-            stream_end = min(self._waiting_since, stream_end)
-            self._unsynced_bytes += self._index - stream_end
-        if self._state["no_code_since"] >= 0:
-            self._state["no_code_bytes"] += max(stream_end - self._state["no_code_since"], 0)
-            self._state["no_code_since"] = -1
-
-    def close(self) -> dict[str, int]:
-        self._tree.close()
-        names = ("ranges", "instructions", "pathless_instructions", "no_code_bytes")
-        counted = {name: int(self._state[name]) for name in names}
-        return counted | {"bytes": self._bytes, "unsynced_bytes": self._unsynced_bytes}
+def _serve(worker: Worker, link: connection.Connection) -> None:
+    syscalls.signal_on_parent_death(signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this process
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while True:
+        job = link.recv()
+        link.send(worker.decode(job.blocks, job, link.send))

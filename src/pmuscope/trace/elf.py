@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import stat
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ _SYMBOL_LAYOUTS = {
 _STT_NOTYPE, _STT_FUNC, _STT_GNU_IFUNC = 0, 2, 10
 _PF_X = 1
 _MOST_HEADERS = 1 << 12
+_LONGEST_MANGLED_NAME = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Symbols:
 
     def name(self, index: int) -> str:
         start = int(self.name_offsets[index])
-        return self.strings[start : self.strings.find(b"\0", start)].decode(errors="replace")
+        return _demangled(self.strings[start : self.strings.find(b"\0", start)]).decode(errors="replace")
 
     def named(self, name: str) -> list[tuple[int, int]]:
         """The distinct starts and sizes of the symbols with this name."""
@@ -154,6 +157,23 @@ def _code_segments(elf: ELFFile) -> list[Segment]:
 
 def _section_bytes(elf: ELFFile, section: Any) -> bytes:
     return os.pread(elf.stream.fileno(), min(section["sh_size"], elf.stream_len), section["sh_offset"])
+
+
+@functools.cache
+def _cpp_runtime() -> ctypes.CDLL:
+    runtime = ctypes.CDLL("libstdc++.so.6")  # which NumPy needs too
+    runtime.__cxa_demangle.restype = ctypes.c_void_p
+    return runtime
+
+
+def _demangled(name: bytes) -> bytes:
+    if not name.startswith(b"_Z") or len(name) > _LONGEST_MANGLED_NAME:
+        return name
+    if not (address := _cpp_runtime().__cxa_demangle(name, None, None, None)):
+        return name
+    readable = ctypes.string_at(address)
+    _cpp_runtime().free(ctypes.c_void_p(address))
+    return readable
 
 
 def _untyped(part: object) -> Any:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pmuscope.errors import PmuscopeError
+from pmuscope.events.catalog import index_path
 
 ENTRY_POINTS = ("on_element", "read_code", "begin_block")
 _SOURCES = (
@@ -72,10 +73,10 @@ def _linked(llvm: Any, compiled: dict[str, Any]) -> Any:
 
 
 def _cache_path(target: str) -> pathlib.Path:
+    """In pmuscope's cache directory, beside the catalog."""
     here = pathlib.Path(__file__).parent
     key = hashlib.sha256(b"".join([target.encode(), *((here / name).read_bytes() for name in _SOURCES)]))
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return pathlib.Path(home, "pmuscope", f"trace-callbacks-{key.hexdigest()[:24]}.o")
+    return pathlib.Path(index_path()).with_name(f"trace-callbacks-{key.hexdigest()[:24]}.o")
 
 
 def _read_cached(path: pathlib.Path) -> bytes | None:

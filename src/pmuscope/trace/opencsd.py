@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint8, c_uint32, c_uint64, c_void_p
 
 import numpy as np
@@ -34,7 +33,6 @@ _SINGLE_SOURCE = 1
 _FULL_DECODER = 2
 _OP_DATA, _OP_END, _OP_RESET = 0, 1, 3
 _FIRST_FATAL_RESPONSE = 6
-_LOG_NOTHING = 0
 _EVERY_MEMORY_SPACE = 0xFF
 _ANY_VALID_TRACE_ID = 1
 _ARCH_V7, _ARCH_V8_3, _ARCH_AA64 = 0x700, 0x803, 0x864
@@ -52,17 +50,14 @@ _DECODERS = {
     ETE: (b"ETE", "TRCIDR0 TRCIDR1 TRCIDR2 TRCIDR8 TRCDEVARCH TRCCONFIGR ID"),
 }
 _SIGNATURES = {
-    "ocsd_def_errlog_init": (c_int, c_int, c_int),
     "ocsd_err_str": (None, c_int, c_char_p, c_int),
     "ocsd_create_dcd_tree": (c_void_p, c_int, c_uint32),
-    "ocsd_destroy_dcd_tree": (None, c_void_p),
     "ocsd_dt_create_decoder": (c_int, c_void_p, c_char_p, c_int, c_void_p, POINTER(c_uint8)),
     "ocsd_dt_set_gen_elem_outfn": (c_int, c_void_p, c_void_p, c_void_p),
     "ocsd_dt_add_callback_mem_acc": (c_int, c_void_p, c_uint64, c_uint64, c_int, c_void_p, c_void_p),
+    "ocsd_dt_remove_mem_acc": (c_int, c_void_p, c_uint64, c_int),
     "ocsd_dt_process_data": (c_int, c_void_p, c_int, c_uint32, c_uint32, c_char_p, POINTER(c_uint32)),
 }
-
-_registry_lock = threading.Lock()  # the library keeps its trees in a global map with no lock of its own
 
 
 @functools.cache
@@ -77,29 +72,27 @@ def library() -> ctypes.CDLL:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
-    loaded.ocsd_def_errlog_init(_LOG_NOTHING, 0)  # all trees share the log, and it is not safe for threads
     return loaded
 
 
 class Tree:
-    """A decoder for the unframed trace of one unit. The callbacks are C functions, and get `context` first."""
+    """A decoder for the unframed trace of one unit, which lasts as long as the process.
+
+    The callbacks are C functions, and get `context` first.
+    """
 
     def __init__(self, unit: Unit, on_element: int, read_code: int, context: int) -> None:
         self._library = lib = library()
-        self._unit = unit
         self._used = c_uint32()
+        self._handle = lib.ocsd_create_dcd_tree(_SINGLE_SOURCE, 0)
+        self._memory = (0, (1 << 64) - 1, _EVERY_MEMORY_SPACE, read_code, context)
         name, config = _DECODERS[unit.protocol][0], _configuration(unit)
-        with _registry_lock:
-            self._handle = lib.ocsd_create_dcd_tree(_SINGLE_SOURCE, 0)
-            error = (
-                lib.ocsd_dt_create_decoder(self._handle, name, _FULL_DECODER, config, byref(c_uint8()))
-                or lib.ocsd_dt_set_gen_elem_outfn(self._handle, on_element, context)
-                or lib.ocsd_dt_add_callback_mem_acc(
-                    self._handle, 0, (1 << 64) - 1, _EVERY_MEMORY_SPACE, read_code, context
-                )
-            )
+        error = (
+            lib.ocsd_dt_create_decoder(self._handle, name, _FULL_DECODER, config, byref(c_uint8()))
+            or lib.ocsd_dt_set_gen_elem_outfn(self._handle, on_element, context)
+            or lib.ocsd_dt_add_callback_mem_acc(self._handle, *self._memory)
+        )
         if error:
-            self.close()
             message = ctypes.create_string_buffer(256)
             lib.ocsd_err_str(error, message, len(message))
             raise PmuscopeError(
@@ -117,10 +110,9 @@ class Tree:
         """Give out what is held back, and forget everything."""
         for operation in (_OP_END, _OP_RESET):
             self._library.ocsd_dt_process_data(self._handle, operation, 0, 0, None, None)
-
-    def close(self) -> None:
-        with _registry_lock:
-            self._library.ocsd_destroy_dcd_tree(self._handle)
+        # A reset leaves the library's cache of code, and the next block may be from another process.
+        self._library.ocsd_dt_remove_mem_acc(self._handle, 0, _EVERY_MEMORY_SPACE)
+        self._library.ocsd_dt_add_callback_mem_acc(self._handle, *self._memory)
 
 
 def _configuration(unit: Unit) -> ctypes.Array[c_uint32]:

@@ -36,7 +36,7 @@ def decode_trace(
     symfs: Path | None = None,
     vmlinux: Path | None = None,
     buffer: str | None = None,
-    threads: int | None = None,
+    jobs: int | None = None,
 ) -> Profile:
     """Decode the CoreSight trace in a perf.data file or a snapshot directory."""
-    return decode(open_trace(path, symfs=symfs, vmlinux=vmlinux, buffer=buffer), threads=threads)
+    return decode(open_trace(path, symfs=symfs, vmlinux=vmlinux, buffer=buffer), jobs=jobs)

@@ -26,12 +26,13 @@ SourceKey = Unit | int | None  # a trace id, or None for raw trace, where no uni
 Row = dict[str, Any]
 
 COUNTS = ("instructions", "ranges", "branches")
-UNDECODABLE = ("unsynced_bytes", "no_code_bytes", "unattributed_bytes")
+UNDECODABLE = ("unsynced_bytes", "no_code_bytes", "unattributed_bytes", "crash_bytes")
 _COLUMNS = {
     "sources": ("source", "protocol", "trace_id", "bytes", "instructions", "ranges", *UNDECODABLE),
     "binaries": ("binary", *COUNTS, "no_code_entries", "why_missing"),
     "functions": ("function", "binary", *COUNTS),
 }
+TABLES = (*_COLUMNS, "ranges", "branches")
 _TEXT_COLUMNS = ("source", "protocol", "binary", "function", "why_missing")
 
 
@@ -85,10 +86,9 @@ class Profile:
                 (name, pa.string() if name in _TEXT_COLUMNS else pa.int64()) for name in _COLUMNS[by]
             )
             return pa.Table.from_pylist(getattr(self, by), schema)
-        if by not in ("ranges", "branches"):
-            known = [*_COLUMNS, "ranges", "branches"]
+        if by not in TABLES:
             raise PmuscopeError(
-                f"There is no table {by!r}.{suggestion(by, known)} Choose from {', '.join(known)}."
+                f"There is no table {by!r}.{suggestion(by, TABLES)} Choose from {', '.join(TABLES)}."
             )
         rows = getattr(self, by)
         binaries = pa.DictionaryArray.from_arrays(

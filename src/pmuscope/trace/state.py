@@ -16,12 +16,12 @@ NO_ORIGIN = -1
 IMAGE_SHIFT, LENGTH_SHIFT, LENGTH_MASK = 40, 8, (1 << 32) - 1
 TAKEN_BRANCH, WITHOUT_CODE = 1 << 4, 1 << 5
 
-# One for each thread of the decoder. Plural names hold the addresses of tables.
+# One for each decoding process. Plural names hold the addresses of tables.
 WORKER = _integers("tallies free_tallies mappings shared_newest threads thread_count images ask")
 # What a callback may ask of Python, through the function at `ask`. All three are rare.
 LOAD_IMAGE, EMPTY_TALLIES, LOST_SYNC = range(3)
 
-# One for each trace unit in each thread. The addresses from `first` to `last` lie in `image`, from its
+# One for each trace unit in each process. The addresses from `first` to `last` lie in `image`, from its
 # `first_offset` on. `no_code_since` is where in the stream the decoder last lost its way, or -1.
 SOURCE = _integers(
     """first last first_offset image origin origin_image no_code_since worker

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pmuscope.errors import FormatError
 
@@ -25,13 +25,13 @@ _INFO_VERSION = 1  # perf 6.1 refuses version 2, which only moves the trace ids 
 _NEWEST_INFO_VERSION = 2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Unit:
     """One source of trace."""
 
     name: str
     protocol: str
-    registers: Mapping[str, int]
+    registers: Mapping[str, int] = field(compare=False)
     trace_id: int
     cpu: int = -1
     sink: int | None = None  # where known, trace ids are unique only among the units of one sink

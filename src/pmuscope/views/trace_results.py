@@ -22,6 +22,7 @@ _UNDECODABLE = {
     "unsynced_bytes": "before a sync point",
     "no_code_bytes": "in code that could not be read",
     "unattributed_bytes": "from no known source",
+    "crash_bytes": "on which OpenCSD crashed",
 }
 _MOST_REASONS = 8
 
