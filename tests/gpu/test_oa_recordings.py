@@ -16,6 +16,7 @@ from support import pmuscope_json, shared_data
 import pmuscope
 from pmuscope.gpu.intel import recording, slicer
 from pmuscope.gpu.intel.metric_sets import catalog_sets
+from pmuscope.recording.layout import HeldSource
 from pmuscope.recording.slices import Flag
 
 pytestmark = pytest.mark.usefixtures("catalog")
@@ -247,3 +248,36 @@ def test_nothing_of_this_is_imported_without_a_gpu_event():
         main(["stat", "-e", "task-clock", "true"]), main(["list", "task-clock"])
         assert not [name for name in sys.modules if name.startswith(("pmuscope.gpu", "pmuscope.linux.drm"))]"""
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("width_ns", [100_000, 1_000_000])
+def test_summed_blocks_give_the_same_totals_and_buckets(width_ns, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "_CHUNK_BYTES", 200_000)
+    random, count = np.random.default_rng(1), 3000
+    ticks = (1 << 32) - 100_000 + 128 * np.arange(count)
+    steps = random.integers(0, 1 << 20, (count, 52))
+    steps[500:520, 7], steps[1000:1020, 40] = 1 << 38, 1 << 31  # several wraps within one bucket
+    reasons = VALID | np.where(np.arange(count) % 777 == 5, TRIGGER, TIMER)
+    reports = oa_files.reports_256(
+        ticks, ticks * 83, np.cumsum(steps, axis=0), reasons, np.arange(count) // 250 % 2
+    )
+    body = (
+        samples(reports[:1500])
+        + record(2)
+        + samples(reports[1503:2100])
+        + record(3)
+        + samples(reports[2200:])
+    )
+    source = load(tmp_path, body, ticks, set_name="Unknown").source
+    whole, summed = (
+        pmuscope.Run(HeldSource(source.layout, source.health, list(source.summed_blocks(width))))
+        for width in (0, width_ns)
+    )
+    assert sum(map(len, summed.source.blocks())) < sum(map(len, whole.source.blocks())) / 2
+    by = "context,region"
+    assert summed.totals(by).to_pylist() == whole.totals(by).to_pylist()
+    tables = [run.timeline(f"{width_ns}ns", by) for run in (summed, whole)]
+    counts = [
+        table["value"].to_numpy()[["oa/" in name for name in table["name"].to_pylist()]] for table in tables
+    ]
+    np.testing.assert_allclose(*counts, rtol=1e-12, atol=1)  # a count that crosses an edge may be rounded

@@ -70,10 +70,14 @@ class OaRecording:
         )
 
     def blocks(self) -> Iterator[Slices]:
+        return self.summed_blocks(0)
+
+    def summed_blocks(self, width_ns: int) -> Iterator[Slices]:
+        """As `blocks`, with fewer slices that give the same totals and the same buckets of `width_ns`."""
         health = Health(notes=list(self._notes), complete=self._whole)
         slicer = Slicer(self._gpu, self._format, self._clock, self.layout, health, self._set_id)
         for batch in self._batches(self._end):
-            if block := slicer.feed(batch):
+            if block := slicer.feed(batch, width_ns):
                 yield block
         health.duration_ns = slicer.end_ns - self.layout.start_ns
         health.slice_ns = health.revisit_ns = slicer.period_ticks * SECOND // self._clock.hz or None

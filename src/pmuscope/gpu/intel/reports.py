@@ -17,9 +17,11 @@ Words = NDArray[np.uint32]
 
 RECORD_HEADER = struct.Struct("<I2xH")  # type, and size with this header
 SAMPLE, REPORT_LOST, BUFFER_LOST = 1, 2, 3
+_HIGH_BYTES = 160  # the offset of the table of bits 32 to 39
+HEADER_WORDS = 5  # they hold any format's reason, timestamp and context
 TIME = 0  # the timestamp is every format's first counter
-# Reports are transposed this many at a time, so that they stay in the processor's nearest cache.
-_STRIP = 256
+# This many are transposed at a time, so that they stay in the processor's nearest cache.
+_STRIP_WORDS = 1 << 14
 
 
 class Counter(NamedTuple):
@@ -47,6 +49,16 @@ class ReportFormat:
         """The same format, read for these counters and the timestamp only."""
         time, *others = self.counters
         return replace(self, counters=(time, *(one for one in others if one.event_name in event_names)))
+
+    def wrapping_pairs(self, reports: Words) -> Ints:
+        """Every pair in which a counter may have wrapped, with repeats: a word falls, or a high byte changes."""
+        earlier, later = reports[:-1], reports[1:]
+        found: Ints = np.flatnonzero(later < earlier) // reports.shape[1]
+        if any(counter.bits == 40 for counter in self.counters):
+            # Four high bytes share a word, so its order says nothing about theirs.
+            high = np.ascontiguousarray(reports[:, _HIGH_BYTES // 4 : _HIGH_BYTES // 4 + 8]).view(np.uint64)
+            return np.append(found, np.flatnonzero(high[1:] != high[:-1]) // high.shape[1])
+        return found
 
     def deltas(self, columns: Words) -> Ints:
         """[counter, pair] from [word, report]. Counters run freely, and each wraps at its own width."""
@@ -77,15 +89,18 @@ def transposed(first: Words, reports: Words) -> Words:
     """[word, report] for one report followed by many."""
     columns = np.empty((len(first), len(reports) + 1), np.uint32)
     columns[:, 0] = first
-    for at in range(0, len(reports), _STRIP):
-        columns[:, at + 1 : at + 1 + _STRIP] = reports[at : at + _STRIP].T
+    strip = _STRIP_WORDS // len(first)
+    for at in range(0, len(reports), strip):
+        columns[:, at + 1 : at + 1 + strip] = reports[at : at + strip].T
     return columns
 
 
 def _bank(name: str, offset: int, count: int, wide: Iterable[int] = ()) -> list[Counter]:
     """32-bit counters in a row. Those in `wide` have eight more bits, in a table further on."""
     wide = set(wide)
-    return [Counter(f"{name}{i}", offset + 4 * i, 40 if i in wide else 32, 160 + i) for i in range(count)]
+    return [
+        Counter(f"{name}{i}", offset + 4 * i, 40 if i in wide else 32, _HIGH_BYTES + i) for i in range(count)
+    ]
 
 
 def _u64(name: str, offset: int) -> Counter:

@@ -8,11 +8,21 @@ from numpy.typing import NDArray
 from pmuscope.durations import SECOND, format_duration
 from pmuscope.gpu.intel.clock import WRAP, Clock
 from pmuscope.gpu.intel.platforms import Gpu
-from pmuscope.gpu.intel.reports import BUFFER_LOST, REPORT_LOST, TIME, Batch, ReportFormat, Words, transposed
+from pmuscope.gpu.intel.reports import (
+    BUFFER_LOST,
+    HEADER_WORDS,
+    REPORT_LOST,
+    TIME,
+    Batch,
+    ReportFormat,
+    Words,
+    transposed,
+)
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Flag, Ints, Slices
 
 MOST_SPANS = MOST_CONTEXTS = 10_000
+_FEWEST_PAIRS_SUMMED = 4
 _IDLE = 0xFFFFFFFF
 _FASTEST_GPU_HZ = 3_000_000_000
 _LONGEST_PAIR_SECONDS = 24 * 3600  # a 64-bit timestamp that leaps further is damaged
@@ -37,8 +47,11 @@ class Slicer:
         if all(counter.bits == 64 for counter in report_format.counters[1:]):
             self._safe_ticks = _LONGEST_PAIR_SECONDS * clock.hz
 
-    def feed(self, batch: Batch) -> Slices | None:
-        """The slices that end at these reports. The clock should already hold the correlation after them."""
+    def feed(self, batch: Batch, width_ns: int = 0) -> Slices | None:
+        """The slices that end at these reports. The clock should already hold the correlation after them.
+
+        With `width_ns`, neighbours are added up wherever buckets of that width could not tell them apart.
+        """
         reports = batch.reports
         losses = [one for one in batch.records if one.type in (REPORT_LOST, BUFFER_LOST)]
         self._losses += [(one.type, self.position + one.position) for one in losses]
@@ -52,26 +65,46 @@ class Slicer:
             self.end_ns = int(self._clock.cpu_ns(np.array([self._ticks]))[0])
         if self._previous is None or not len(reports):
             return None
-        columns = transposed(self._previous, reports)
-        values, channels = self._format.deltas(columns), self._channels(columns[:, :-1])
-        self._previous = reports[-1].copy()
-        ticks, flags, unseen = self._judge(values)
-        values[:, np.flatnonzero(unseen)] = 0
+        previous, self._previous = self._previous, reports[-1].copy()
+        headers = transposed(previous[:HEADER_WORDS], reports[:, :HEADER_WORDS])
+        channels = self._channels(headers[:, :-1])
+        ticks, flags, unseen = self._judge(self._format.keeping(()).deltas(headers)[TIME])
         times = np.maximum(self._clock.cpu_ns(ticks), self.end_ns)
         times[0], self.end_ns = self.end_ns, int(times[-1])
-        running = np.where(unseen, 0, np.diff(times))
+
+        kept = np.arange(len(times))  # the reports at which slices begin and end
+        if width_ns * self._clock.hz > _FEWEST_PAIRS_SUMMED * self.period_ticks * SECOND:
+            buckets = (times - self._layout.start_ns) // width_ns
+            kept = self._needed(reports, channels, (flags != 0) | (buckets[1:] != buckets[:-1]))
+            reports = reports[kept[1:] - 1]
+        values, pairs = self._format.deltas(transposed(previous, reports)), kept[:-1]
+        if self._format.counters[TIME].bits == 64:
+            unseen[pairs] |= values.min(axis=0) < 0  # a 64-bit counter falls only when it is reset
+        flags[unseen] = Flag.LOST
+        self._account(np.diff(ticks), flags, unseen)
+        values[:, np.flatnonzero(unseen[pairs])] = 0
+        start, end = times[pairs], times[kept[1:]]
+        running = np.where(unseen[pairs], 0, end - start)
         return Slices.build(
-            self._set_id, channels, times[:-1], times[1:], values, running_ns=running, flags=flags
+            self._set_id, channels[pairs], start, end, values, running_ns=running, flags=flags[pairs]
         )
 
-    def _judge(self, values: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+    def _needed(self, reports: Words, channels: Ints, alone: NDArray[np.bool_]) -> Ints:
+        """The reports that cannot be skipped, counting the one before `reports` as 0.
+
+        While no counter wraps, adjacent differences add up to the difference between the two ends.
+        """
+        alone[0] = True
+        alone[1 + self._format.wrapping_pairs(reports)] = True
+        is_needed = alone[:-1] | alone[1:] | (channels[:-1] != channels[1:])
+        return np.flatnonzero(np.r_[True, is_needed, True])
+
+    def _judge(self, steps: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
         """The ticks of each report, and each pair's flags and whether its differences mean nothing."""
-        count = values.shape[1]
+        count = len(steps)
         first_end = self.position - count  # the position of the report that ends the first pair
-        unseen = values[TIME].view(np.uint64) > _LONGEST_PAIR_SECONDS * self._clock.hz
-        steps = np.where(unseen, 0, values[TIME])
-        if self._format.counters[TIME].bits == 64:
-            unseen |= values.min(axis=0) < 0  # a 64-bit counter falls only when it is reset
+        unseen = steps.view(np.uint64) > _LONGEST_PAIR_SECONDS * self._clock.hz
+        steps[unseen] = 0
         self.period_ticks = self.period_ticks or int(np.sort(steps)[count // 2])
         ticks = np.cumsum(np.r_[self._ticks, steps])
         flags = np.where(steps > self._safe_ticks, Flag.SUSPECT.value, 0)
@@ -87,14 +120,13 @@ class Slicer:
         self._losses = [loss for loss in self._losses if loss[1] == self.position]
         self._ticks = int(ticks[-1])
         flags[unseen] = Flag.LOST
-        self._account(np.diff(ticks), flags, unseen)
         return ticks, flags, unseen
 
     def _account(self, steps: Ints, flags: Ints, unseen: NDArray[np.bool_]) -> None:
         lost = flags == Flag.LOST
         periods = np.rint(steps[lost] / max(self.period_ticks, 1)).clip(1)
-        self._health.slices_due += int(periods.sum() + (~lost).sum())
-        self._health.slices_delivered += int((~unseen).sum())
+        self._health.slices_due += int(periods.sum() + np.count_nonzero(~lost))
+        self._health.slices_delivered += int(np.count_nonzero(~unseen))
         if unseen.any():
             self._health.note(
                 "The GPU lost reports over spans that cannot be bridged. Those spans are estimated."
