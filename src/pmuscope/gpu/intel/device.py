@@ -102,7 +102,8 @@ def _find_gpu(pmu: str, sysfs: Sysfs) -> tuple[Card | None, Platform]:
         )
     if (platform := platforms[choice]) is None:
         raise EventError(
-            f"Intel publishes no metric sets that pmuscope knows for the GPU at {cards[choice].address}."
+            f"pmuscope knows no metric sets for the GPU at {cards[choice].address}. "
+            "Its driver's own events still work: see `pmuscope list i915` or `pmuscope list xe`."
         )
     return cards[choice], platform
 

@@ -40,7 +40,8 @@ class SamplingPlan:
 
     @property
     def turn_ns(self) -> int:
-        return max(_SHORTEST_TURN_NS, _FEWEST_SAMPLES_PER_TURN * self.slice_ns)
+        """How often samples are collected, and sets change if there are several."""
+        return max(_SHORTEST_TURN_NS, _FEWEST_SAMPLES_PER_TURN * self.slice_ns * (len(self.sets) > 1))
 
     @property
     def revisit_ns(self) -> int:
@@ -230,7 +231,7 @@ class SamplingEngine(contextlib.ExitStack):
         super().__init__()
         self.due_ns = NEVER
         self._health = health
-        self._slice_ns, self._turn_ns = plans[0].slice_ns, plans[0].turn_ns
+        self._slice_ns, self._turn_ns = plans[0].slice_ns, max(plan.turn_ns for plan in plans)
         self._work: Future[None] | None = None
         try:
             self._samplers = [self.enter_context(Sampler(plan, layout, health)) for plan in plans]
