@@ -52,7 +52,7 @@ def replay(source):
         shutil.copyfile(f"{source}/trace", "/sys/bus/event_source/devices/cs_etm/replay")
         # The trace is from CPU 1, and has no timestamps or context ids.
         event = ("-e", "cs_etm//u", "--no-timestamps", "--no-context-ids", "--buffer", "128K", "--poll", poll)
-        run = ("--duration", 1.05 * FRAMES * TICK_NS / 1e9, "--", "compiler")
+        run = ("--duration", 1.05 * FRAMES * TICK_NS / 1e9, "--", "taskset", "-c", 1, "compiler")
         accounts[poll] = guest.pmuscope("trace", "record", "--json", *event, "-o", f"{poll}.data", *run).json
     return accounts
 

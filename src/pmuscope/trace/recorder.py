@@ -102,11 +102,13 @@ class Recorder(contextlib.ExitStack):
             until_ns = monotonic_ns() + self._request.delay_ns
             while monotonic_ns() < until_ns and self._wait(until_ns):
                 self.account.total.add(self._output.harvest({}))
+        if self.command and self._channels.on_exec:
+            self.command.release()
         self._start_ns = monotonic_ns()
         if not self._channels.on_exec:
             switch(self._sources, abi.EVENT_IOC_ENABLE)
-        if self.command and not self._request.delay_ns:
-            self.command.release()
+            if self.command and not self._request.delay_ns:
+                self.command.release()
 
     def _trace(self, progress: Callable[[int], None]) -> None:
         end_ns = self._start_ns + (self._request.duration_ns or _NEVER)

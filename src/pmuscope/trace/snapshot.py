@@ -87,6 +87,10 @@ def open_snapshot(directory: str, buffer_name: str | None = None) -> Trace:
     if absent := [source for source in sources if source not in devices]:
         raise FormatError(f"{metadata.path} names the source {absent[0]!r}, which no device file describes.")
     units = [unit for source in sources if (unit := _unit(devices[source], cores.get(source)))]
+    if not units:
+        problems.append(
+            f"In {metadata.path}, [source_buffers] gives this buffer no source of instruction trace."
+        )
     layout = metadata.text(section, "format").lower()
     if layout not in _FORMATS:
         raise FormatError(f"{metadata.path}: the format {layout!r} is none of {', '.join(_FORMATS)}.")

@@ -53,17 +53,19 @@ def legacy_trace_id(cpu: int) -> int:
 
 
 def with_hw_ids(units: Sequence[Unit], hw_ids: Mapping[int, int]) -> list[Unit]:
-    """Apply each CPU's AUX_OUTPUT_HW_ID. A CPU that has none while others do never traced: it gets a spare id."""
+    """Apply each CPU's AUX_OUTPUT_HW_ID. A CPU that has none gives way if another turns out to have its id."""
     taken = {hw_id & TRACE_ID_MASK for hw_id in hw_ids.values()}
-    spare = (trace_id for trace_id in _VALID_TRACE_IDS if trace_id not in taken)
+    in_use = taken | {unit.trace_id for unit in units if unit.cpu not in hw_ids}
+    spare = (trace_id for trace_id in _VALID_TRACE_IDS if trace_id not in in_use)
     corrected = []
     for unit in units:
         if (hw_id := hw_ids.get(unit.cpu)) is not None:
             names_sink = hw_id >> 56 & 0xF  # its minor version
             sink = hw_id >> 8 & 0xFFFF_FFFF if names_sink else None
             unit = replace(unit, trace_id=hw_id & TRACE_ID_MASK, sink=sink)
-        elif hw_ids:
+        elif unit.trace_id in taken or unit.trace_id not in _VALID_TRACE_IDS:
             unit = replace(unit, trace_id=next(spare, 0))
+        taken.add(unit.trace_id)
         corrected.append(unit)
     return corrected
 
