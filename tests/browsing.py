@@ -23,7 +23,9 @@ def open_report(tab, path):
     problems = []
     tab.on("pageerror", lambda error: problems.append(f"{error}\n{error.stack}"))
     tab.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
-    tab.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    tab.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url)
+    )
     tab.goto(Path(path).resolve().as_uri())
     tab.wait_for_selector("body[data-state]", state="attached")
     return problems

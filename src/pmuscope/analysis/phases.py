@@ -100,13 +100,18 @@ def _evidence(values: Floats, roots: Floats, starts: Ints, repeats: Floats) -> F
     counts = np.add.reduceat(np.isfinite(values), starts, axis=1, dtype=int) / repeats
     means, root_means = _means(values, starts), _means(roots, starts)
     with np.errstate(all="ignore"):
-        errors = np.maximum(_means(roots**2, starts) - root_means**2, 0) / np.where(
-            counts >= _FEWEST_STEPS - 1, counts - 1, np.nan
-        )
-        t = abs(np.diff(root_means)) / np.sqrt(errors[:, 1:] + errors[:, :-1])
+        counts = np.where(counts >= _FEWEST_STEPS - 1, counts, np.nan)
+        squares = np.maximum(_means(roots**2, starts) - root_means**2, 0) * counts
+        # A short phase can look steady by chance, so it is given at least the scatter that the pair has.
+        pooled = _pairs(squares) / _pairs(counts - 1) * _pairs(1 / counts)
+        t = abs(np.diff(root_means)) / np.sqrt(np.maximum(_pairs(squares / (counts - 1) / counts), pooled))
         change = abs(np.diff(means)) / np.maximum(abs(means[:, 1:]), abs(means[:, :-1]))
         of_range = abs(np.diff(means)) / np.fmax.reduce(abs(means), axis=1, keepdims=True)
         return np.where((t > _LEAST_T) & (change > _LEAST_CHANGE), np.log(np.minimum(t, 100)) * of_range, 0)
+
+
+def _pairs(values: Floats) -> Floats:
+    return values[:, 1:] + values[:, :-1]
 
 
 def _changes(scores: Floats, shapes: Floats) -> list[Change]:

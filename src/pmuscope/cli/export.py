@@ -17,7 +17,7 @@ from pmuscope.durations import format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.run import Run
 from pmuscope.views import perfetto
-from pmuscope.views.resolution import natural_width_ns
+from pmuscope.views.resolution import bucket_width_ns
 from pmuscope.views.text import printable
 
 if TYPE_CHECKING:
@@ -68,11 +68,11 @@ def run(args: argparse.Namespace) -> int:
     by = parse_by(args.by, results.layout)
     if args.metrics:
         results.add_metrics(*args.metrics)
-    width_ns = None if args.totals or args.slices else args.interval or natural_width_ns(results)
+    width_ns = None if args.totals or args.slices else bucket_width_ns(results, args.interval)
 
     if kind == "perfetto":
         most_buckets = perfetto.COMFORTABLE_POINTS // max(len(results.total_rows(by).rows), 1)
-        width_ns = args.interval or natural_width_ns(results, most_buckets)
+        width_ns = bucket_width_ns(results, args.interval, most_buckets)
         with _created(args.output, kind) as file:
             written = f"{perfetto.write_perfetto(file, results, width_ns, by):,} tracks"
     else:
@@ -130,4 +130,4 @@ def _created(path: str, kind: str) -> contextlib.AbstractContextManager[BinaryIO
     if path == "-":
         return contextlib.nullcontext(sys.stdout.buffer)
     file = create_keeping(path, force=_KINDS.get(os.path.splitext(path)[1].lower()) == kind)
-    return io.BufferedWriter(file, 1 << 16)  # type: ignore[type-var]
+    return io.BufferedWriter(file, 1 << 16)

@@ -20,7 +20,7 @@ from pmuscope.run import Run
 from pmuscope.views.html_columns import Columns, Packer, is_count, reduce_timeline
 from pmuscope.views.html_places import describe_places, describe_regions, start_shapes
 from pmuscope.views.json_output import plain
-from pmuscope.views.resolution import natural_width_ns
+from pmuscope.views.resolution import bucket_width_ns
 
 _ASSETS = Path(__file__).with_name("html_assets")
 _SCRIPTS = ("common.js", "heatmap.js", "plots.js", "timeline.js", "places.js", "table.js", "page.js")
@@ -42,7 +42,7 @@ def render_html(run: Run, by: By = None, *, fine_ns: int | None = None, metrics:
         run.add_metrics(*metrics)
     layout, keys = run.layout, parse_by(by, run.layout)
     totals = run.total_rows(keys)
-    fine_ns = fine_ns or natural_width_ns(run)
+    fine_ns = bucket_width_ns(run, fine_ns)
     columns = reduce_timeline(run, keys, fine_ns, _most_columns(totals, len(layout.events)))
     packer = Packer()
     series, changes, edges = _describe_series(run, totals, columns, packer)

@@ -73,11 +73,8 @@ def reduce_timeline(run: Run, by: tuple[str, ...], fine_ns: int, most_columns: i
             for extremes, pick in ((least, np.fmin), (most, np.fmax)):
                 extremes[at] = pick(extremes[at], pick.reduceat(rates, starts, axis=-1))
 
-    tally = (
-        Tally(**({"unseen": None} | {name: one[..., :used] for name, one in sums.items()}))
-        if used
-        else first.tally
-    )  # type: ignore[arg-type]
+    filled: dict[str, Any] = {name: amounts[..., :used] for name, amounts in sums.items()}
+    tally = first.tally._replace(**filled)
     rows, groups = np.array(first.series, np.int64).reshape(-1, 2).T
     planes = {
         name: (plane if name == "coverage" else as_rates(plane, tally.seconds, layout))[rows, groups].astype(

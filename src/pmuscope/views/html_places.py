@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmuscope.analysis.grouping import CPU_KEYS
 from pmuscope.analysis.metrics import Metric, Values
 from pmuscope.analysis.timeline import Timeline
 from pmuscope.recording.layout import Layout
@@ -20,6 +19,7 @@ _MOST_TOTALS = 70_000  # in one panel; past this its innermost level is left out
 _MOST_SHAPES = 8_000
 _MOST_LANES = 24
 _NESTING = ("socket", "node", "die", "cluster", "core", "cpu")
+_NAMED_ANYWAY = ("host", "socket", "device", "comm")  # even around a single tile
 
 
 class _Panel(NamedTuple):
@@ -74,41 +74,37 @@ def describe_places(
 
 
 def _panels(layout: Layout) -> Iterator[_Panel]:
-    every = set(range(len(layout.channels)))
-
     def having(*names: str) -> set[int]:
-        return {one for one in every if any(layout.key_of(one, name) is not None for name in names)}
+        channels = range(len(layout.channels))
+        return {one for one in channels if any(layout.key_of(one, name) is not None for name in names)}
 
-    def telling(names: tuple[str, ...], channels: set[int]) -> tuple[str, ...]:
-        """The innermost key that the channels have, within those that group it in a way of their own."""
-        present = [name for name in names if having(name) & channels]
-        levels = tuple(present[-1:])
-        for name in reversed(present[:-1]):
-            enclosing = tuple(present[: present.index(name) + 1])
-            inner = len(_keys(layout, channels, tuple(present[: present.index(levels[0]) + 1])))
-            if 1 < len(_keys(layout, channels, enclosing)) < inner or (name == "host" and len(hosts) > 1):
-                levels = (name, *levels)
-        return levels
-
-    hosts = _keys(layout, every, ("host",))
     units = having("spans", "device")
-    cpus = having(*CPU_KEYS) - units
-    yield _Panel("Hosts", ("host",), every)
-    if len(_keys(layout, every, ("file",))) > len(hosts):
-        yield _Panel("Recordings", ("host", "file"), every)
-    yield _Panel("CPUs", telling(("host", *_NESTING), cpus) if cpus else (), cpus)
-    unit_keys = ("host", "socket", "die", "cluster", "pmu", "device")
-    unit_levels = tuple(name for name in unit_keys if len(_keys(layout, units, (name,))) > 1 or name == "pmu")
-    yield _Panel("Units", unit_levels, units)
-    for title, names in (("Cgroups", ("cgroup",)), ("GPU contexts", ("context",))):
-        yield _Panel(title, names, having(*names))
-    tasks = having("thread", "pid")
-    yield _Panel(
-        "Threads",
-        telling(("host", "comm", "thread" if having("thread") else "pid"), tasks) if tasks else (),
-        tasks,
-    )
-    yield _Panel("Regions", ("region",), having("region"))
+    for title, names, channels in (
+        ("Hosts", ("host",), having("host")),
+        ("CPUs", ("host", *_NESTING), having(*_NESTING) - units),
+        ("Units", ("host", "socket", "die", "cluster", "device", "pmu"), units),
+        ("Cgroups", ("cgroup",), having("cgroup")),
+        ("GPU contexts", ("context",), having("context")),
+        ("Threads", ("host", "comm", "pid", "thread"), having("thread", "pid")),
+        ("Regions", ("region",), having("region")),
+    ):
+        if channels:
+            yield _Panel(title, _telling_levels(layout, channels, names), channels)
+    if len(_keys(layout, having("file"), ("file",))) > len(_keys(layout, having("file"), ("host",))):
+        yield _Panel("Recordings", ("host", "file"), having("file"))
+
+
+def _telling_levels(layout: Layout, channels: set[int], names: tuple[str, ...]) -> tuple[str, ...]:
+    """The innermost key that the channels have, inside those that divide them in a way of their own."""
+    present = tuple(name for name in names if _keys(layout, channels, (name,)) != {(None,)})
+    places = _keys(layout, channels, present)
+    counts = [len({key[:depth] for key in places}) for depth in range(len(present))]
+    outer = [
+        name
+        for name, before, after in zip(present, counts, counts[1:], strict=False)
+        if before < after < len(places) or (before < after and name in _NAMED_ANYWAY)
+    ]
+    return (*outer, *present[-1:])
 
 
 def _keys(layout: Layout, channels: set[int], levels: tuple[str, ...]) -> set[tuple[Any, ...]]:
@@ -132,9 +128,12 @@ def describe_regions(run: Run, columns: Columns, packer: Packer) -> list[dict[st
     regions = list(dict.fromkeys(name for name in names if name is not None))
     number_of = {name: number for number, name in enumerate(regions)}
     region_of = np.array([number_of.get(name, 0) for name in names], np.int64)  # type: ignore[arg-type]
+    is_outermost = np.array([keys.get("within") != keys.get("region") for keys in layout.channels], bool)
     time_ns = np.zeros(len(regions))
     for channels, start_ns, end_ns in region_spans(run):
-        time_ns += np.bincount(region_of[channels], end_ns - start_ns, len(regions))
+        time_ns += np.bincount(
+            region_of[channels], (end_ns - start_ns) * is_outermost[channels], len(regions)
+        )
     order = np.argsort(-time_ns, kind="stable")
     lane_of = np.minimum(np.argsort(order), _MOST_LANES)
     # A span adds 1 to the slope of "time so far" at its start, and takes it away at its end.

@@ -1,4 +1,4 @@
-"""A Perfetto trace: a counter track for each series, and a track of slices for each region.
+"""A Perfetto trace: a counter track for each series, and regions as slices on their threads.
 
 Field numbers are those of Perfetto's protos/perfetto/trace/perfetto_trace.proto. Events are encoded with NumPy,
 all at one width, which protobuf allows: a varint may have leading zeros.
@@ -19,7 +19,7 @@ from pmuscope.durations import format_duration
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, Ints
 from pmuscope.run import Run
-from pmuscope.views.region_spans import region_channels, region_spans
+from pmuscope.views.region_spans import PLACE_KEYS, region_channels, region_spans
 
 COMFORTABLE_POINTS = 5_000_000  # the viewer holds a whole trace in a browser tab
 
@@ -53,11 +53,14 @@ def write_perfetto(file: BinaryIO, run: Run, width_ns: int, by: By = None) -> in
 
 
 def _write_regions(trace: _Trace, run: Run) -> None:
-    tracks = {}
+    tracks: dict[int, int] = {}
+    of_place: dict[str, int] = {}
     for channel in region_channels(run.layout):
         keys = run.layout.channels[channel]
-        place = [f"{name} {keys[name]}" for name in ("host", "rank", "thread", "context") if name in keys]
-        tracks[channel] = trace.add_track(str(keys["region"]), trace.folder(["regions", *place]))
+        place = ", ".join(f"{name} {keys[name]}" for name in PLACE_KEYS if name in keys) or "regions"
+        if place not in of_place:
+            of_place[place] = trace.add_track(place, trace.folder(["regions"]))
+        tracks[channel] = of_place[place]
     for channels, start_ns, end_ns in region_spans(run):
         for channel in np.unique(channels).tolist():
             rows = channels == channel

@@ -10,18 +10,20 @@ from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Ints
 from pmuscope.run import Run
 
+PLACE_KEYS = ("host", "file", "thread", "context")  # regions in one place nest or follow one another
+
 
 def region_channels(layout: Layout) -> list[int]:
-    """One channel for each place where a region ran. Those that differ only in their PMU have the same spans."""
-    firsts: dict[frozenset[tuple[str, object]], int] = {}
+    """The first channel of each region in each place. The others, of PMUs and devices, repeat its spans."""
+    firsts: dict[tuple[object, ...], int] = {}
     for channel, keys in enumerate(layout.channels):
         if "region" in keys:
-            firsts.setdefault(frozenset(item for item in keys.items() if item[0] != "pmu"), channel)
+            firsts.setdefault(tuple(map(keys.get, (*PLACE_KEYS, "region", "within"))), channel)
     return list(firsts.values())
 
 
 def region_spans(run: Run) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """Columns of channel, start and end, from the start of the run, with each span once."""
+    """Columns of channel, start and end, from the start of the run. Slices that touch make one span."""
     layout = run.layout
     is_wanted = np.zeros(len(layout.channels), bool)
     is_wanted[region_channels(layout)] = True
@@ -31,7 +33,10 @@ def region_spans(run: Run) -> Iterator[tuple[Ints, Ints, Ints]]:
         set_of[block.channel[set_of[block.channel] < 0]] = block.set_id
         rows = is_wanted[block.channel] & (set_of[block.channel] == block.set_id)
         if rows.any():
+            channel = block.channel[rows]
             start_ns, end_ns = (
-                np.maximum(edge[rows] - layout.start_ns, 0) for edge in (block.start_ns, block.end_ns)
+                np.maximum(ns[rows] - layout.start_ns, 0) for ns in (block.start_ns, block.end_ns)
             )
-            yield block.channel[rows], start_ns, end_ns
+            parted = (channel[1:] != channel[:-1]) | (start_ns[1:] != end_ns[:-1])
+            begins, ends = np.append(True, parted), np.append(parted, True)
+            yield channel[begins], start_ns[begins], end_ns[ends]

@@ -86,15 +86,20 @@ function full(value) {
 }
 
 function duration(seconds, digits = 3) {
-  const [size, unit] = [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]].find(([size]) => seconds >= size * 0.9995) ?? [1e-9, "ns"];
+  const [size, unit] = [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]].find(([size]) => Math.abs(seconds) >= size * 0.9995) ?? [1e-9, "ns"];
   return seconds ? `${rounded(seconds / size, seconds >= 1000 ? Math.max(digits, 5) : digits)} ${unit}` : "0";
 }
 
-const instant = (seconds, step) => `${seconds.toFixed(Math.min(Math.max(Math.ceil(-Math.log10(step) - 1e-9), 0), 9))} s`;
+// A time on the axis, with as many decimals as tell it from one that is `step` later.
+function instant(seconds, step) {
+  const [scale, unit] = runSeconds < 1 ? [1000, "ms"] : [1, "s"];
+  return `${(seconds * scale).toFixed(Math.min(Math.max(Math.ceil(-Math.log10(step * scale) - 1e-6), 0), 9))} ${unit}`;
+}
 
-const isTime = (series) => series.is_count && series.unit === "ns";
+const SECONDS_IN = new Map([["ns", 1e-9], ["msec", 1e-3]]);
+const isTime = (series) => SECONDS_IN.has(series.unit);
 const withUnit = (number, unit) => (unit === "" || unit.startsWith("/") ? number + unit : `${number} ${unit}`);
-const numberText = (series, value) => (isTime(series) && Number.isFinite(value) ? duration(value / 1e9) : brief(value));
+const numberText = (series, value) => (isTime(series) && Number.isFinite(value) ? duration(value * SECONDS_IN.get(series.unit)) : brief(value));
 const unitOf = (series) => (isTime(series) ? "" : series.unit);
 const amountText = (series, value) => (isKnown(value) ? withUnit(numberText(series, value), unitOf(series)) : "–");
 const rateText = (series, rate) => amountText(series, rate) + (series.is_count && isKnown(rate) ? "/s" : "");

@@ -11,9 +11,10 @@ class HeatMap {
     this.figure.yaxis.visible = this.figure.ygrid.visible = false;
     this.figure.line({x: [], y: []});
     const silent = data.series.filter((series) => series.isSilent).length;
-    byId("silent-count").textContent = `${FULL.format(silent)} empty rows`;
+    byId("silent-count").textContent = plural(silent, "empty row");
     byId("silent-label").hidden = !silent;
     byId("silent").checked = silent === data.series.length || data.series.length <= 24;
+    if (data.keys.length) byId("order").value = "given";
     byId("plane").hidden = data.width_ns === data.fine_ns;
     byId("ramp").style.background = `linear-gradient(90deg, ${style("ramp").split(" ").join()})`;
     for (const id of ["filter", "order", "plane", "named", "silent"]) byId(id).oninput = () => this.arrange();

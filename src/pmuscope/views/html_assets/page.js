@@ -68,7 +68,7 @@ function changeText(before, after) {
   const ratio = after / before, arrow = after > before ? "▲" : "▼";
   if (ratio < 0) return `${arrow} changes sign`;
   const factor = Math.max(ratio, 1 / ratio);
-  return `${arrow} ${factor >= 2 ? `${brief(Number(factor.toPrecision(2)))}×` : `${Math.round(Math.abs(ratio - 1) * 100)}%`}`;
+  return `${arrow} ${factor >= 1.95 ? `${brief(Number(factor.toPrecision(2)))}×` : `${Math.round(Math.abs(ratio - 1) * 100)}%`}`;
 }
 
 function firstPlots() {

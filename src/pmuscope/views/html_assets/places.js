@@ -35,19 +35,20 @@ function tiles(panel, series) {
   let places = [...panel.keys.keys()];
   if (panel.title === "Threads") places = places.sort((a, b) => (values[b] || 0) - (values[a] || 0)).slice(0, MOST_THREAD_TILES);
   if (panel.title === "Units") places = places.filter((at) => isKnown(coverageAt(planes, at)));
-  const size = places.length > 48 ? "many" : places.length <= 4 ? "few" : "";
+  const size = places.length > 32 && panel.title === "CPUs" || places.length > MOST_THREAD_TILES ? "many" : places.length <= 4 ? "few" : "";
   const root = element("div", {className: `tiles ${size}`}), groups = new Map();
   for (const at of places) {
-    const key = panel.keys[at], names = key.map((part, level) => `${panel.levels[level]} ${part ?? "–"}`);
+    const key = panel.keys[at], names = key.map((part, level) => (part === null ? "" : `${panel.levels[level]} ${part}`));
     let parent = root;
     for (let level = 0; level < key.length - 1; level++) {
+      if (key[level] === null) continue;
       const path = JSON.stringify(key.slice(0, level + 1));
       const name = nameElement(size === "many" && panel.levels[level] === "core" ? "" : names[level]);
       if (!groups.has(path)) groups.set(path, parent.appendChild(element("div", {className: "group"}, name)));
       parent = groups.get(path);
     }
     const name = typeof key.at(-1) === "string" ? key.at(-1) : names.at(-1);
-    parent.append(tile(series, planes, at, range, name, names.join(", ")));
+    parent.append(tile(series, planes, at, range, name, names.filter(Boolean).join(", ")));
   }
   if (panel.title === "Threads" && places.length < panel.keys.length) {
     root.append(element("span", {className: "dim"}, `and ${plural(panel.keys.length - places.length, "quieter thread")}`));

@@ -63,7 +63,7 @@ class Plot {
     this.figure.yaxes[0].ticker.desired_num_ticks = 3;
     const line = {line_color: LINE_COLOUR, line_width: 1.25}, area = {line_color: null};
     for (const [name, glyph, look] of [
-      ["gaps", "patch", {...area, fill_color: null, hatch_pattern: "/", hatch_color: style("gap"), hatch_scale: 7, hatch_weight: 0.6}],
+      ["gaps", "patch", {...area, fill_color: null, hatch_pattern: "/", hatch_color: style("gap"), hatch_scale: 8, hatch_weight: 0.7, hatch_alpha: 0.7}],
       ["range", "patch", {...area, fill_color: LINE_COLOUR, fill_alpha: 0.28}],
       ["band", "patch", {...area, fill_color: style("band"), fill_alpha: 0.4}],
       ["estimated", "line", {...line, line_dash: [2, 3]}],

@@ -9,7 +9,7 @@ function peakOf(series) {
 function totalText(series) {
   const {value, unit} = series;
   if (!isKnown(value)) return "–";
-  return isTime(series) ? `${full(value / 1e6)} ms` : withUnit(full(series.is_count && !unit ? Math.round(value) : value), unit);
+  return isTime(series) ? `${full(value * SECONDS_IN.get(unit) * 1000)} ms` : withUnit(full(series.is_count && !unit ? Math.round(value) : value), unit);
 }
 
 const TABLE_COLUMNS = [
