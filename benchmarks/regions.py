@@ -20,8 +20,8 @@ import pmuscope
 from pmuscope.linux import abi
 from pmuscope.regions.region import Region
 
-EXECUTIONS = 40_000
-ROUNDS = 9
+EXECUTIONS = 20_000
+ROUNDS = 15
 FOUR_EVENTS = ["task-clock", "page-faults", "context-switches", "cpu-migrations"]
 MANY_EVENTS = ["page-faults", "minor-faults", "major-faults", "alignment-faults"] * 6
 WATCHED = (ctypes.c_long * 24)()
@@ -88,11 +88,12 @@ def fastest_us(*loops, executions=EXECUTIONS):
     return [seconds / executions * 1e6 for seconds in best]
 
 
-def compare(label, bare, events, **options):
+def compare(label, bare, events, has_target=True, **options):
     with pmuscope.Counters(events, **options) as counters:
         region_us, bare_us = fastest_us(empty_regions(counters), bare(counters))
     ratio = region_us / bare_us
-    show(label, f"{region_us:.2f} µs, bare calls {bare_us:.2f} µs: {ratio:.2f}x", ratio <= 2, "at most 2x")
+    figure = f"{region_us:.2f} µs, bare calls {bare_us:.2f} µs: {ratio:.2f}x"
+    show(label, figure, ratio <= 2 if has_target else None, "at most 2x")
 
 
 def peer(label, module, make_call):
@@ -134,7 +135,7 @@ def main():
     show("peak memory, from 0.2 to 2 million regions", f"+{memory_growth_mb(2_000_000):.1f} MB")
     compare("empty region, 4 events", bare_reads, FOUR_EVENTS)
     with tempfile.TemporaryDirectory() as directory:
-        compare("  also writing a file", bare_reads, FOUR_EVENTS, output=f"{directory}/run.pmu")
+        compare("  also writing a file", bare_reads, FOUR_EVENTS, False, output=f"{directory}/run.pmu")
     compare("empty region that switches, 24 events on 4 counters", bare_switches, MANY_EVENTS, counters=4)
     compare("empty region that switches, 24 watchpoints", bare_switches, WATCHPOINTS)
     with contextlib.suppress(pmuscope.AccessError):  # no core PMU

@@ -1,8 +1,8 @@
 import pytest
+from regions.region_work import ANY_CALL, GETPPID
 from support import need_root
 
 from pmuscope import Counters
-from regions.region_work import ANY_CALL, GETPPID
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ import tracemalloc
 import numpy as np
 import pytest
 from live import as_ordinary_user
+from regions.region_work import ANY_CALL, GETPPID, by_region, call, fresh_pages, total, touch
 from support import pmuscope as command
 from support import pmuscope_json
 
 import pmuscope
 from pmuscope import Counters, PmuscopeError
-from regions.region_work import ANY_CALL, GETPPID, by_region, call, fresh_pages, total, touch
 
 
 def test_system_calls_are_exact_without_pmuscopes_own(tracepoints):
@@ -151,6 +151,21 @@ def test_closing_under_a_thread_that_is_in_a_region():
     assert "closed" in errors[0]
     assert counters.health.notes == ["An execution of 'cut short' had not ended, and is left out."]
     assert total(counters, "page-faults") is None
+
+
+def test_an_interrupt_during_the_last_read_leaves_no_region_open(tracepoints):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with Counters([GETPPID]) as counters:
+        bank = counters._local.log.bank
+        reader = bank.reader
+        with pytest.raises(KeyboardInterrupt), counters.region("step"):
+            bank.reader = (interrupted, None, None)
+        bank.reader = reader
+        with counters.region("step"):
+            call(2)
+    assert total(counters) == 2
 
 
 def test_forgotten_counters_release_their_descriptors():

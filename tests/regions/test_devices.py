@@ -8,12 +8,12 @@ import threading
 import types
 
 import pytest
+from regions.region_work import by_region
 
 import pmuscope
 from pmuscope import Counters, PmuscopeError
 from pmuscope.capture import devices
 from pmuscope.recording.layout import EventInfo
-from regions.region_work import by_region
 
 BYTES, BUSY = "toy/bytes/", "toy/busy/"
 

@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from regions.region_work import ANY_CALL, GETPPID, by_region, call, total
 
 import pmuscope
 from pmuscope import Counters, PmuscopeError
-from regions.region_work import ANY_CALL, GETPPID, by_region, call, total
 
 
 @pytest.fixture

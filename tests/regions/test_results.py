@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from regions.region_work import fresh_pages, touch
 from support import REPOSITORY
 
 from pmuscope import Counters, PmuscopeError
-from regions.region_work import fresh_pages, touch
 
 HOSTILE = "<script>\x1b[31m\n"
 

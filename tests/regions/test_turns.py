@@ -7,10 +7,10 @@ import random
 import threading
 
 import pytest
+from regions.region_work import ANY_CALL, GETPPID, by_region, call, total
 
 import pmuscope
 from pmuscope import Counters
-from regions.region_work import ANY_CALL, GETPPID, by_region, call, total
 
 CALLS = {
     "getppid": os.getppid,

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pmuscope.capture.groups import Group, Rotor, open_rotor
 from pmuscope.capture.target import OWN_THREAD
 from pmuscope.linux import access, syscalls
 from pmuscope.plan.model import Place, Plan, Rotation
+
+# A function and its two arguments, which is quicker to call than a partial.
+Reader = tuple[Callable[[Any, Any], bytes], Any, Any]
 
 
 class Part(NamedTuple):
@@ -47,7 +49,7 @@ class Bank:
         self.turns = max(sizes, default=1)
         self._rotating = [(rotor, size) for rotor, size in zip(self._rotors, sizes, strict=True) if size > 1]
         self._readers = [self._reader(turn) for turn in range(self.turns)]
-        self.read = self._readers[0]
+        self.reader = self._readers[0]
 
     def _open(self, plan: Plan, opened: contextlib.ExitStack) -> None:
         access.reserve_descriptors(plan.descriptors)
@@ -63,16 +65,20 @@ class Bank:
                 self.parts.append(Part(rotation, place, self.words, self.words + rotor.first_count, members))
                 self.words += _size(rotor) // 8
 
-    def _reader(self, turn: int) -> Callable[[], bytes]:
+    def _reader(self, turn: int) -> Reader:
         groups = [(_group(rotor, turn), _size(rotor)) for rotor in self._rotors]
         if len(groups) == 1:
-            return functools.partial(syscalls.read, groups[0][0].fd, groups[0][0].size)
-        return functools.partial(_read_all, groups, self.evictions)
+            return syscalls.read, groups[0][0].fd, groups[0][0].size
+        return _read_all, groups, self.evictions
+
+    def read(self) -> bytes:
+        read, source, size = self.reader
+        return read(source, size)
 
     def switch_to(self, turn: int) -> None:
         for rotor, size in self._rotating:
             rotor.switch_to(turn % size)
-        self.turn, self.read = turn, self._readers[turn]
+        self.turn, self.reader = turn, self._readers[turn]
 
     def revive(self) -> None:
         """A pinned group that lost its counters stays off until it is enabled again."""

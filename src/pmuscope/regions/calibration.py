@@ -47,8 +47,7 @@ def calibrate(bank: Bank) -> Overhead:
         with region("outer"):
             if bank.turns > 1:
                 bank.switch_to((turn + 1) % bank.turns)
-        before, after = edges_of(log.take_rows(by_owner=True)[0].T)
-        return np.subtract(after, before)
+        return np.diff(edges_of(log.take_rows(by_owner=True)[0]), axis=0).squeeze(0)
 
     trials = []
     for turn in range(bank.turns):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import threading
@@ -75,24 +76,20 @@ class Counters:
         layout, health = Layout(events=infos, metrics=list(plan.metrics)), Health(notes=list(plan.notes))
         layout.about |= {"host": os.uname().nodename, "kernel": os.uname().release, "target": "regions"}
         devices: list[RegionDevice] = []
-        bank = Bank(plan)
-        try:
+        bank, passes = Bank(plan), Passes(devices)
+        with contextlib.ExitStack() as undo:
+            undo.callback(bank.close)
+            undo.callback(passes.close)
             self._overhead = calibrate(bank)
             for device_plan in cast(list[RegionPlan], prepared.devices):
                 devices += device_plan.open_regions(layout, health)
             layout.add_event(EventInfo(DURATION, "s", 1e-9, hidden=DURATION not in event_names))
             self._parts, self._turns = bank.parts, max([bank.turns, *(one.passes for one in devices)])
-            self._start(layout, health, Passes(devices))
+            self._start(layout, health, passes)
             if output is not None:
                 self._ledger.write_to(output)
             self._attach(bank)
-        except BaseException:
-            bank.close()
-            if hasattr(self, "_ledger"):
-                self._ledger.close()
-            else:
-                Passes(devices).close()
-            raise
+            undo.pop_all()
         _alive.add(self)
 
     def _start(self, layout: Layout, health: Health, passes: Passes) -> None:

@@ -104,18 +104,18 @@ class Ledger:
             log.due_ns = time.monotonic_ns() + SECOND
 
     def _take(self, log: ThreadLog, *, by_owner: bool) -> list[Slices]:
-        rows, on_devices = log.take_rows(by_owner=by_owner)
+        words, on_devices = log.take_rows(by_owner=by_owner)
         while log.notes:
             self.health.note(log.notes.pop())
-        if not len(rows):
+        if not words.size:
             return []
         slicer = self._slicers[log]
-        blocks = slicer.slices(rows, on_devices, self._names, self.distribution)
-        executions = np.bincount(rows[:, REGION])
+        blocks = slicer.slices(words, on_devices, self._names, self.distribution)
+        executions = np.bincount(words[REGION])
         self.executions.update(
             {int(region): int(executions[region]) for region in np.flatnonzero(executions)}
         )
-        self.health.slices_due = self.health.slices_delivered = self.health.slices_due + len(rows)
+        self.health.slices_due = self.health.slices_delivered = self.health.slices_due + words.shape[1]
         if slicer.lost_counters:
             self.health.note(_LOST_COUNTERS)
         return blocks

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import struct
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -23,11 +24,12 @@ REGION, OUTER, TURN, NESTED, SWITCHES, EDGES = range(6)
 pack_heading = struct.Struct(f"{EDGES}q").pack
 NO_OUTER = NO_TURN = -1
 MOST_FOLLOWERS = 16  # the nested regions that a name's first execution may keep on its own set
-_ROWS = 8192
-_BUFFER_BYTES = 1 << 21
+_FEWEST_ROWS, _MOST_ROWS = 128, 8192  # the buffer starts small, as there may be thousands of idle threads
+_MOST_BYTES = 1 << 21
 
-# An open region: itself, the thread's nested entries and switches so far, the time and the reading.
-Frame = tuple["Region", int, int, int, bytes]
+# An open region: itself, and at its entry the thread's tally, the time and the reading.
+Frame = tuple["Region", tuple[int, int], int, bytes]
+NO_FRAME = cast(Frame, (None, (0, 0), 0, b""))
 
 
 class ThreadLog:
@@ -37,10 +39,11 @@ class ThreadLog:
         self, bank: Bank, passes: Passes, drain: Callable[[ThreadLog], None], open_at_fork: int = 0
     ) -> None:
         self.bank, self._passes, self._drain = bank, passes, drain
-        self.takes_turns = bank.turns > 1 or bool(passes.devices) or bank.is_closed
+        self._takes_turns = bank.turns > 1 or bool(passes.devices) or bank.is_closed
+        self.is_eventful = self._takes_turns  # edges have more to do than to read
         self.stack: list[Frame] = []
-        self.entries = self.switches = 0
-        self.guard: AwaitGuard | None = None
+        self.tally = (0, 0)  # of nested entries, and of switches
+        self._guard: AwaitGuard | None = None
         self.orders: dict[int, Iterator[int]] = {}  # of turns, by region
         self.own_counts = np.zeros((bank.turns, bank.words), np.int64)  # of an empty region, in each turn
         self.notes: set[str] = set()
@@ -50,23 +53,36 @@ class ThreadLog:
 
         row = struct.Struct(f"{8 * EDGES}s" + f"q{8 * bank.words}s" * 2)
         self.pack, self.row_bytes = row.pack_into, row.size
-        self.full = min(_ROWS, max(_BUFFER_BYTES // row.size, 64)) * row.size
-        self.half_full = self.full // 2
-        self.buffer = bytearray(self.full)
+        self._allocate(_FEWEST_ROWS)
         self.offset = self._taken = 0
         self._device_values: dict[int, DeviceValues] = {}  # by offset
         self.due_ns = 1 << 62
 
-    def take_turn(self, region: Region) -> None:
+    def _allocate(self, rows: int) -> None:
+        self.full = rows * self.row_bytes
+        self.spare = self.full // 4
+        self.nearly_full = self.full - self.spare
+        self.buffer = bytearray(self.full)
+
+    def prepare_entry(self, region: Region, in_coroutine: bool) -> None:
+        if self._guard or in_coroutine or asyncio._get_running_loop():
+            self._guard, self.is_eventful = self._guard or AwaitGuard(self.stack), True
+            if not self._guard.watch() and in_coroutine:
+                raise PmuscopeError(
+                    f"Region {region.name!r} is in a coroutine that asyncio is not running, so an await inside "
+                    "it would go unnoticed. Move the region and its work into a plain function."
+                )
+            self._released = min(self._released, len(self.stack))
+        if self._takes_turns:
+            self._take_turn(region)
+
+    def _take_turn(self, region: Region) -> None:
         """Switch to the region's next set, unless one around it is being measured with the present one."""
         bank, stack = self.bank, self.stack
         if bank.is_closed:
             raise PmuscopeError("These Counters are closed. Enter regions before their `with` block ends.")
-        if stack:
-            if len(stack) > self._released and not self._takes_over(region):
-                return
-        else:
-            self._released = 0
+        if len(stack) > self._released and not self._takes_over(region):
+            return
         try:
             turn = next(self.orders[region.number])
         except KeyError:
@@ -76,12 +92,12 @@ class ThreadLog:
             self._device_region = region if self._passes.enter(region.name) else None
         if turn != bank.turn:
             bank.switch_to(turn)
-            self.switches += 1
+            self.tally = self.tally[0], self.tally[1] + 1
 
     def _takes_over(self, region: Region) -> bool:
         """A region that has never ended may be around the whole loop, where it would hold one set for good."""
-        outer, entries = self.stack[-1][:2]
-        if outer.has_ended or self.entries - entries < MOST_FOLLOWERS:
+        outer, (entries, _), _, _ = self.stack[-1]
+        if outer.has_ended or self.tally[0] - entries < MOST_FOLLOWERS:
             return False
         holders = [frame[0] for frame in self.stack[self._released :]]
         if region in holders or any(holder.has_ended for holder in holders):
@@ -94,7 +110,29 @@ class ThreadLog:
         )
         return True
 
-    def end_turn(self, region: Region) -> int:
+    def heading(self, region: Region, frame: Frame, *, is_raising: bool) -> bytes | None:
+        """The start of the row for a region that ends, if it gets one. `frame` has been taken off the stack."""
+        stack = self.stack
+        if self._guard or frame[0] is not region:
+            stack += [frame] * (frame is not NO_FRAME)
+            if not self._may_leave(region, is_raising):
+                return None
+            stack.pop()
+        turn = self._end_turn(region) if self._takes_turns else 0
+        for outer, _, _, _ in stack:
+            if outer is region:  # recursion: the outermost call has these counts
+                self._device_values.pop(self.offset, None)
+                return None
+        (entries, switches), (entries_before, switches_before) = self.tally, frame[1]
+        within = stack[-1][0].number if stack else NO_OUTER
+        return pack_heading(region.number, within, turn, entries - entries_before, switches - switches_before)
+
+    def discard(self, region: Region) -> None:
+        """End a region that has no last reading."""
+        self.heading(region, self.stack.pop() if self.stack else NO_FRAME, is_raising=True)
+        self._device_values.pop(self.offset, None)
+
+    def _end_turn(self, region: Region) -> int:
         """The turn in which the region that was just taken off the stack was measured."""
         region.has_ended = True
         depth = len(self.stack)
@@ -109,19 +147,10 @@ class ThreadLog:
         region, self._device_region = self._device_region, None
         return self._passes.leave(region.name) if region else []
 
-    def watch_awaits(self, region: Region, in_coroutine: bool) -> None:
-        self.guard = self.guard or AwaitGuard(self.stack)
-        if not self.guard.watch() and in_coroutine:
-            raise PmuscopeError(
-                f"Region {region.name!r} is in a coroutine that asyncio is not running, so an await inside it "
-                "would go unnoticed. Move the region and its work into a plain function."
-            )
-        self._released = min(self._released, len(self.stack))
-
-    def may_leave(self, region: Region, is_raising: bool) -> bool:
+    def _may_leave(self, region: Region, is_raising: bool) -> bool:
         """Whether the region is the innermost. If not, it is dropped, with an error unless one is on its way."""
         stack = self.stack
-        if self.guard and self.guard.innermost_was_dropped():
+        if self._guard and self._guard.innermost_was_dropped():
             why = "was open across an await, while other tasks ran. Put regions between the awaits"
         elif stack and stack[-1][0] is region:
             return True
@@ -152,22 +181,26 @@ class ThreadLog:
         after = bank.read()
         if self.stack and not bank.is_closed:
             spent = _words(after, bank) - _words(before, bank) - self.own_counts[bank.turn]
-            self.entries += 1  # the two reads are those of one more nested region
-            self.stack[:] = [(*frame[:4], (_words(frame[4], bank) + spent).tobytes()) for frame in self.stack]
+            self.tally = self.tally[0] + 1, self.tally[1]  # the two reads are like one more nested region
+            self.stack[:] = [(*frame[:3], (_words(frame[3], bank) + spent).tobytes()) for frame in self.stack]
 
     def take_rows(self, *, by_owner: bool) -> tuple[Ints, dict[int, DeviceValues]]:
-        """The rows that have not been taken yet, and the devices' values by row. The caller holds a lock."""
+        """The rows not taken yet, as [word, row], and the devices' values by row. The caller holds a lock."""
         first, last = self._taken, self.offset
-        rows = np.frombuffer(self.buffer[first:last], np.int64).reshape(-1, self.row_bytes // 8)
+        rows = np.frombuffer(memoryview(self.buffer)[first:last], np.int64).reshape(-1, self.row_bytes // 8)
+        words = rows.T.copy()
         offsets = itertools.takewhile(last.__gt__, list(self._device_values))
         values = {(offset - first) // self.row_bytes: self._device_values.pop(offset) for offset in offsets}
         self._taken = last
         if by_owner:
             self.offset = self._taken = 0
-        return rows, values
+            if last >= self.nearly_full and self.full < min(_MOST_ROWS * self.row_bytes, _MOST_BYTES):
+                self._allocate(2 * self.full // self.row_bytes)
+        return words, values
 
     def close(self) -> None:
-        self.takes_turns, self.bank = True, CLOSED
+        self.is_eventful = self._takes_turns = True
+        self.bank = CLOSED
 
 
 def edges_of(words: Ints) -> Ints:

@@ -14,7 +14,7 @@ from time import monotonic_ns
 from typing import ParamSpec, TypeVar
 
 from pmuscope.errors import PmuscopeError
-from pmuscope.regions.log import NO_OUTER, ThreadLog, pack_heading
+from pmuscope.regions.log import NO_FRAME, NO_OUTER, ThreadLog, pack_heading
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -41,15 +41,14 @@ class Region:
             log: ThreadLog = self._local.log
         except AttributeError:
             log = self._attach()
-        if log.guard or _get_running_loop() or _getframe(1).f_code.co_flags & _MAY_AWAIT:
-            log.watch_awaits(self, bool(_getframe(1).f_code.co_flags & _MAY_AWAIT))
-        if log.takes_turns:
-            log.take_turn(self)
+        if log.is_eventful or _get_running_loop() or _getframe(1).f_code.co_flags & _MAY_AWAIT:
+            log.prepare_entry(self, _getframe(1).f_code.co_flags & _MAY_AWAIT > 0)
         stack, bank = log.stack, log.bank  # holding the bank keeps its descriptors open
         if stack:
-            log.entries += 1
-        read = bank.read
-        stack.append((self, log.entries, log.switches, monotonic_ns(), read()))
+            entries, switches = log.tally
+            log.tally = entries + 1, switches
+        read, source, size = bank.reader
+        stack.append((self, log.tally, monotonic_ns(), read(source, size)))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
@@ -57,26 +56,24 @@ class Region:
         except AttributeError:
             log = self._attach()
         bank = log.bank
-        read = bank.read
-        after = read()
-        end_ns = monotonic_ns()
+        read, source, size = bank.reader
+        try:
+            after = read(source, size)
+            end_ns = monotonic_ns()
+        except BaseException:  # such as Ctrl-C, after which a notebook carries on
+            log.discard(self)
+            raise
         stack = log.stack
-        if (log.guard or not stack or stack[-1][0] is not self) and not log.may_leave(self, kind is not None):
-            return
-        _, entries, switches, start_ns, before = stack.pop()
-        offset = log.offset
-        if stack or log.takes_turns or entries != log.entries:
-            turn = log.end_turn(self) if log.takes_turns else 0
-            for frame in stack:
-                if frame[0] is self:  # recursion: the outermost call has these counts
-                    return
-            outer = stack[-1][0].number if stack else NO_OUTER
-            heading = pack_heading(self.number, outer, turn, log.entries - entries, log.switches - switches)
+        region, tally, start_ns, before = frame = stack.pop() if stack else NO_FRAME
+        if stack or region is not self or tally is not log.tally or log.is_eventful:
+            heading = log.heading(self, frame, is_raising=kind is not None)
+            if not heading:
+                return
             # Make room as far out as possible, where the pause is in the fewest regions' wall time.
-            limit = log.full - (log.half_full >> len(stack))
+            limit = log.full - (log.spare >> len(stack))
         else:
-            heading, limit = self._plain_heading, log.half_full
-        pack = log.pack
+            heading, limit = self._plain_heading, log.nearly_full
+        pack, offset = log.pack, log.offset
         pack(log.buffer, offset, heading, start_ns, before, end_ns, after)
         log.offset = offset = offset + log.row_bytes
         if not after or bank.evictions:

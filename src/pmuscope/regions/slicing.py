@@ -118,12 +118,12 @@ class Slicer:
             yield lane, 1 + part.first_count + np.array(own)
 
     def slices(
-        self, rows: Ints, on_devices: dict[int, DeviceValues], names: Sequence[str], spread: Distribution
+        self, words: Ints, on_devices: dict[int, DeviceValues], names: Sequence[str], spread: Distribution
     ) -> list[Slices]:
-        nesting = (rows[:, REGION] << 32) + rows[:, OUTER]
+        nesting = (words[REGION] << 32) + words[OUTER]
         order = np.argsort(nesting, kind="stable")
         firsts = run_starts(nesting[order])
-        words = np.ascontiguousarray((rows.take(order, axis=0) if len(firsts) > 1 else rows).T)
+        words = words.take(order, axis=1) if len(firsts) > 1 else words
         executions = self._number(words, firsts, names)
         observed = [*self._on_cpu(words), *self._on_devices(on_devices, order)]
         self._add_to(spread, words[REGION], observed)
