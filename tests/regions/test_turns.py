@@ -97,6 +97,17 @@ def test_a_region_around_the_whole_loop_does_not_starve_it(tracepoints):
     assert "first execution of 'main'" in counters.health.notes[0]
 
 
+def test_frames_with_many_draws_lose_only_the_first(tracepoints):
+    with Counters(THREE_SETS, counters=1) as counters:
+        draw = counters.region("draw")(call)
+        for _ in range(1 + counters.turns):
+            with counters.region("frame"):
+                for _ in range(100):
+                    draw(1)
+    for event in THREE_SETS:
+        assert by_region(counters, event) == pytest.approx({"frame": 400, "draw": 400})
+
+
 def test_one_region_never_stands_in_for_another(tracepoints):
     with Counters(THREE_SETS, counters=1) as counters:
         for _ in range(90):

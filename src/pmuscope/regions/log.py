@@ -102,7 +102,8 @@ class ThreadLog:
         holders = [frame[0] for frame in self.stack[self._released :]]
         if region in holders or any(holder.has_ended for holder in holders):
             return False
-        self._released = len(self.stack)
+        self._released, leader = len(self.stack), holders[0].number
+        self.orders[leader] = itertools.chain([self.bank.turn], self.orders[leader])  # it keeps its turn
         self.notes.update(
             f"The first execution of {holder.name!r} has no counts of rotated events: "
             "it left the counters to the many regions inside it."
@@ -199,8 +200,8 @@ class ThreadLog:
         return words, values
 
     def close(self) -> None:
-        self.is_eventful = self._takes_turns = True
         self.bank = CLOSED
+        self.is_eventful = self._takes_turns = True
 
 
 def edges_of(words: Ints) -> Ints:
