@@ -16,7 +16,7 @@ _SHORTEST_SHARE = 1 / 64  # of the run
 _ENOUGH = 0.93  # of what the most phases would explain
 _LEAST_T = 6.0  # high, because the cuts are chosen from the same data, and among hundreds of series
 _LEAST_CHANGE = 0.15  # of the larger mean
-_ALIKE = 0.95  # series this correlated tell one story
+_ALIKE = 0.8  # series this correlated tell one story
 
 
 @dataclass(frozen=True)

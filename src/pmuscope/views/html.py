@@ -142,7 +142,7 @@ def _headlines(run: Run, totals: Totals) -> list[dict[str, Any]]:
     in_metrics = {event for info in layout.metrics for event in Metric(info, layout).inputs.values()}
 
     def rank(one: dict[str, Any]) -> tuple[Any, ...]:
-        is_hook = not one["is_metric"] and layout.events[one["row"]].hit_cost_ns > 0
+        is_hook = not one["is_metric"] and layout.events[one["row"]].hit_cost_ns > 0 and ":" in one["name"]
         return (
             not one["is_metric"],
             not one["value"],

@@ -23,7 +23,7 @@ def bucket_width_ns(run: Run, asked_ns: int | None, most_buckets: int | None = N
                 f"longer interval, such as {format_duration(bucket_width_ns(run, None))}."
             )
         return asked_ns
-    width_ns = health.slice_ns or _usual_span_ns(run)
+    width_ns = _tidied(health.slice_ns) if health.slice_ns else _usual_span_ns(run)
     allowed = max(health.slices_delivered * 2, _BUCKETS_ALWAYS_ALLOWED)
     allowed = max(min(allowed, allowed if most_buckets is None else most_buckets), 1)
     return width_ns * _rounded_up(-(-health.duration_ns // (width_ns * allowed)))
@@ -37,6 +37,12 @@ def _usual_span_ns(run: Run) -> int:
         return _rounded_up(min(span_ns, duration_ns // _FEWEST_BUCKETS_OF_REGIONS))
     is_read_once = span_ns > 0.9 * duration_ns
     return _rounded_up(duration_ns if is_read_once else int(span_ns * 0.95))
+
+
+def _tidied(slice_ns: int) -> int:
+    """A slice as achieved, such as 1.04 ms, becomes 1 ms. One as asked for, such as 250 µs, stays."""
+    digits = len(str(slice_ns))
+    return slice_ns if slice_ns == round(slice_ns, 2 - digits) else round(slice_ns, 1 - digits)
 
 
 def _rounded_up(number: int) -> int:

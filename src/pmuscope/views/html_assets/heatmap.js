@@ -64,7 +64,7 @@ class HeatMap {
     const levels = new Int16Array(width * height).fill(-1), rowHeight = height / rows.length;
     rows.forEach((series, row) => {
       if (!series.planes) return;
-      const values = planeOf(series.planes, byId("plane").value), [least, most] = (values.range ??= extent(values));
+      const values = planeOf(series.planes, byId("plane").value), [least, most] = (values.range ??= colourRange(values));
       const highest = highestPerPixel(values, from, to, width), top = Math.floor(row * rowHeight) * width;
       for (let x = 0; x < width; x++) {
         // The root keeps a quiet stretch visible beside a burst. Rows that share a line of pixels keep their highest.
@@ -84,6 +84,12 @@ class HeatMap {
     Object.assign(canvas, {width, height}).getContext("2d").putImageData(image, 0, 0);
     canvas.style.height = `${height}px`;
   }
+}
+
+// Brief spikes take the top colour without setting the scale, or they would leave the rest of their row dark.
+function colourRange(values) {
+  const [least, most] = extent(values);
+  return [least, Math.min(most, 1.5 * extent(smoothed(values, 200))[1] || most)];
 }
 
 // Orders rows by the phase in which they are highest, and within it by how much they keep to it.

@@ -76,7 +76,8 @@ class Plot {
     this.readout = element("div", {className: "readout"});
     this.holder = element("div", {className: "figure"});
     const close = element("button", {className: "close", title: "Remove this plot", onclick: () => timeline.toggle(series)}, "×");
-    const gutter = element("div", {className: "gutter"}, element("div", {className: "title"}, series.label), this.readout, close);
+    const words = series.label.split(/(?<=[:/,.])/).flatMap((word) => [word, element("wbr")]);
+    const gutter = element("div", {className: "gutter"}, element("div", {className: "title"}, ...words), this.readout, close);
     this.track = element("div", {className: "track"}, gutter, this.holder);
     this.draw();
   }
