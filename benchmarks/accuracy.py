@@ -21,43 +21,15 @@ COUNTERS = 6
 SIZES = (24, 48, 240)
 REPLAYS = 5
 # Left out are those that the measuring itself sets off, such as inter-processor interrupts.
-SYSTEMS = [
-    "syscalls",
-    "raw_syscalls",
-    "kmem",
-    "sched",
-    "ext4",
-    "jbd2",
-    "filemap",
-    "pagemap",
-    "mmap",
-    "mmap_lock",
-    "maple_tree",
-    "exceptions",
-    "writeback",
-    "block",
-    "net",
-    "tcp",
-    "sock",
-    "skb",
-    "signal",
-    "task",
-    "tlb",
-    "percpu",
-    "filelock",
-    "timer",
-    "irq",
-    "memcg",
-    "workqueue",
-    "timestamp",
-]
+SYSTEMS = """syscalls raw_syscalls kmem sched ext4 jbd2 filemap pagemap mmap mmap_lock maple_tree exceptions writeback
+    block net tcp sock skb signal task tlb percpu filelock timer irq memcg workqueue timestamp"""
 LEAST_COUNT = 20  # a relative error means little below this
 
 
 def busiest_events(script, directory):
     known = json.loads(measure(PMUSCOPE, "list", "--json", "tracepoint").stdout)["events"]
     (directory / "all").write_text(
-        "\n".join(one["name"] for one in known if one["name"].split(":")[0] in SYSTEMS)
+        "\n".join(one["name"] for one in known if one["name"].split(":")[0] in SYSTEMS.split())
     )
     measure(PMUSCOPE, "stat", "--json", "-o", "all.json", "-e", "@all", "sh", "-c", script, cwd=directory)
     rows = json.loads((directory / "all.json").read_text())["totals"]
@@ -79,7 +51,7 @@ def count_both_ways(script, events, directory):
         time.sleep(0.01)
     time.sleep(0.1)
     target.communicate(b"\n")
-    if any([tool.wait() for tool in tools]):
+    if sum(abs(tool.wait()) for tool in tools):
         sys.exit("a recorder failed")
     return Truth(outputs[0]), json.loads(outputs[1].read_text())["totals"]
 

@@ -1,4 +1,4 @@
-"""What the switch engine costs as a command's threads grow: deadlines met, CPU, and the program's loss. Run it as root."""
+"""The switch engine as a command's threads grow: deadlines met, CPU, and the program's loss. Run it as root."""
 
 import json
 import statistics

@@ -93,8 +93,7 @@ class Run:
         from pmuscope.events.metrics import metrics_for_recording
 
         wanted = metrics_for_recording(list(metrics), self.layout)
-        known = {metric.name for metric in self.layout.metrics}
-        self.layout.metrics += [metric for metric in wanted if metric.name not in known]
+        self.layout.metrics[:] = {metric.name: metric for metric in (*self.layout.metrics, *wanted)}.values()
         return self
 
     def total_rows(self, by: By = None) -> Totals:

@@ -11,7 +11,12 @@ from live import GETPPID, gated, perf, recording, values
 from support import COMMAND, lacking, pmuscope, pmuscope_json
 
 from pmuscope import load
+from pmuscope.capture import threads
+from pmuscope.capture.request import Request, prepare
+from pmuscope.capture.session import Session
+from pmuscope.capture.target import Target
 from pmuscope.linux import tasks
+from pmuscope.plan.planner import Wishes
 
 
 def total(path, **options):
@@ -57,15 +62,31 @@ def test_many_short_lived_children_and_threads(known):
     assert values(report)[GETPPID] == 13_010
 
 
+@pytest.mark.parametrize(
+    "fields", [threads.member_fields, lambda: {"inherit_stat": 1}], ids=["now", "before 6.12"]
+)
+def test_no_slice_is_negative_while_children_take_turns_on_a_cpu(monkeypatch, fields):
+    monkeypatch.setattr(threads, "member_fields", fields)
+    command = ("sh", "-c", "head -c 300000000 /dev/zero | cat | cat | cat >/dev/null")
+    request = Request(
+        ["task-clock,faults"], target=Target(command), wishes=Wishes(100_000), split_by_thread=True
+    )
+    with Session(prepare(request)) as session:
+        misread = sum(
+            (block.values < 0).any(axis=0).sum() for blocks in session.batches() for block in blocks
+        )
+    assert misread <= (0 if "sample_type" in fields() else 2)  # the median of three reads can fail, rarely
+
+
 def test_a_running_process_with_the_threads_it_has(known, tmp_path):
     with (
         gated(known, 3000, 3, 0) as target,
         recording(tmp_path / "a", "-e", GETPPID, "-p", target.pid) as recorder,
     ):
-        threads = tasks.threads_of(target.pid)
+        tids = tasks.threads_of(target.pid)
         target.communicate("x")
         assert recorder.wait(30) == 0
-    assert total(tmp_path / "a", by="thread") == dict.fromkeys(threads, 3000)
+    assert total(tmp_path / "a", by="thread") == dict.fromkeys(tids, 3000)
 
 
 def test_one_thread_alone(known, tmp_path):

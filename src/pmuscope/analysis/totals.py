@@ -190,7 +190,7 @@ def compute_totals(sums: Sums, health: Health, by: By = None) -> Totals:
         events, metrics, health.duration_ns / SECOND, sums.channels_by_group(grouping) if metrics else []
     )
     facts = {name: combined(parts[name]) for name in ("enabled", "offline", "suspect")}
-    facts["speedup"] = combined(parts["speedup"], np.maximum)
+    facts["speedup"] = combined(parts["speedup"] * (parts["count"] > 0), np.maximum)
     facts["parts"] = combined(np.ones(len(cells)))
     facts["skew"] = np.maximum(
         *(combined(parts[edge], np.maximum) - combined(parts[edge], np.minimum) for edge in ("first", "last"))

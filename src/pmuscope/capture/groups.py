@@ -58,6 +58,7 @@ class Group:
         self.fds: list[int] = []
         self.size = 8 * COUNTS
         self.is_broken_up = False
+        self._may_misread = "inherit_stat" in members[0] and "sample_type" not in members[0]
         self._last = b""
         for flag in _LEADER_ONLY:
             leader_fields[flag] = leader_fields.get(flag) or any(flag in fields for fields in members)
@@ -89,6 +90,12 @@ class Group:
 
     def read(self) -> bytes:
         """A reading, always `size` bytes long."""
+        if self._may_misread:  # see threads.member_fields
+            words = zip(*(memoryview(self._read_once()).cast("q") for _ in range(3)), strict=True)
+            return struct.pack(f"{self.size // 8}q", *(sorted(three)[1] for three in words))
+        return self._read_once()
+
+    def _read_once(self) -> bytes:
         try:
             data = syscalls.read(self.fd, self.size)
         except ChildProcessError:

@@ -262,7 +262,7 @@ class RotatingLane(Lane):
         if self.rotation.trap_ns:
             self._take_out_traps(deltas, ends)
         if self._ended:  # every other set gets a last slice in which it saw nothing
-            idle = np.setdiff1d(np.arange(len(self._outlets)), sets[-1:])
+            idle = np.delete(np.arange(len(self._outlets)), sets[-1])
             nothing = np.zeros((len(idle), *deltas.shape[1:]), np.int64)
             sets, deltas, closing = np.r_[sets, idle], np.r_[deltas, nothing], np.r_[closing, nothing]
             ends = np.r_[ends, ends[[-1] * len(idle)]]

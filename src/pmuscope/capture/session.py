@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from time import monotonic_ns
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from pmuscope.capture.command import Command
 from pmuscope.capture.engine import NEVER, Engine, Outlet
 from pmuscope.capture.hotplug import CpuWatch
 from pmuscope.capture.request import Prepared, event_infos
-from pmuscope.capture.ring_engine import RingEngine
 from pmuscope.capture.stopping import Stopper
 from pmuscope.capture.switch_engine import SwitchEngine
 from pmuscope.capture.target import Places
@@ -28,6 +28,9 @@ from pmuscope.plan.describe import describe_plan
 from pmuscope.plan.model import Rotation
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Flag, Slices
+
+if TYPE_CHECKING:
+    from pmuscope.capture.ring_engine import RingEngine
 
 FLUSH_NS = 500 * MS
 _MUX_INTERVAL = "perf_event_mux_interval_ms"
@@ -43,6 +46,7 @@ class Session(contextlib.ExitStack):
         self._request, self._plan, self._pmus = prepared.request, prepared.plan, prepared.resolver.pmus
         self._announce = announce
         self._engines: list[Engine] = []
+        self._ring_engines: list[RingEngine] = []
         self._offline_since: dict[int, int] = {}
         self._watch: CpuWatch | None = None
         target = self._request.target
@@ -68,6 +72,7 @@ class Session(contextlib.ExitStack):
             "kernel": os.uname().release,
             "target": target.describe(),
         }
+        self.layout.about["cpuid"] = prepared.resolver.catalog.cpu_id
         self.layout.about["threads_merged"] = any(
             place.inherit and not (self._request.split_by_thread and threads.can_split(rotation))
             for rotation in self._rotations
@@ -104,6 +109,7 @@ class Session(contextlib.ExitStack):
                 break
             while self._engines:
                 self._engines.pop().close()
+            self._ring_engines.clear()
         if not target.watches_tasks and self._rotations:
             self._watch = CpuWatch(self._places.cpus, target.cpus, self._places.spared_cpus)
             self.callback(self._watch.close)
@@ -115,9 +121,12 @@ class Session(contextlib.ExitStack):
         others = len(self._places.cpus) * (2 + len(self._places.threads) * bool(splits))
         access.reserve_descriptors(sum(rotation.descriptors for rotation in rotations) + others)
         if ringed := [rotation for rotation in rotations if rotation.engine == "ring"]:
-            self._adopt(RingEngine(self._plan, ringed, self.layout, self.health))
+            from pmuscope.capture.ring_engine import RingEngine
+
+            self._ring_engines.append(RingEngine(self._plan, ringed, self.layout, self.health))
+            self._adopt(self._ring_engines[-1])
         if looped := [rotation for rotation in rotations if rotation.engine != "ring"]:
-            fields = threads.MEMBER_FIELDS if splits else None
+            fields = threads.member_fields() if splits else None
             engine = SwitchEngine(
                 self._plan, looped, self.layout, self.health, on_exec=on_exec, member_fields=fields
             )
@@ -144,12 +153,13 @@ class Session(contextlib.ExitStack):
         self.health.note(note)
 
     def batches(self, flush_ns: int = FLUSH_NS) -> Iterator[list[Slices]]:
-        """Count, yielding the new slices every `flush_ns`. `health.complete` is set before the last batch."""
+        """Count, yielding new slices at least every `flush_ns`. `health.complete` is set before the last batch."""
         syscalls.wake_promptly(any(one.engine == "switch" for one in self._rotations))
         try:
             self._begin()
             start_ns, engines, sleep_until = self.layout.start_ns, self._engines, self.stopper.sleep_until
             end_ns = start_ns + (self._request.duration_ns or NEVER)
+            flush_ns = min([flush_ns, *(engine.flush_ns for engine in self._ring_engines)])
             flush_at_ns = start_ns + flush_ns
             while sleep_until(min(flush_at_ns, end_ns, *[engine.due_ns for engine in engines])):
                 now_ns = monotonic_ns()
@@ -210,9 +220,8 @@ class Session(contextlib.ExitStack):
         for cpu, since_ns in self._watch.departures().items():
             self._offline_since[cpu] = since_ns
             self.health.note(f"CPU {cpu} was offline for a while. That time is a gap, and is not estimated.")
-            for engine in self._engines:
-                if isinstance(engine, RingEngine):
-                    engine.close_out(cpu)
+            for engine in self._ring_engines:
+                engine.close_out(cpu)
         arrived = set() if ending else self._watch.arrivals()
         if arrived:
             self._reopen_on(arrived)

@@ -20,15 +20,25 @@ from pmuscope.capture.groups import COUNTS, DUMMY, RUNNING, Group, open_event
 from pmuscope.capture.lanes import Lane, Station
 from pmuscope.durations import MS
 from pmuscope.errors import AccessError
-from pmuscope.linux import abi, syscalls
+from pmuscope.linux import abi, access, syscalls
 from pmuscope.linux.ring import Ring, record_starts, record_types
 from pmuscope.plan.model import Place, Rotation
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 
-MEMBER_FIELDS = {"inherit_stat": 1}
 _ALL_RINGS_BYTES = 2 << 20
 _NAP_NS = 20 * MS
+
+
+def member_fields() -> dict[str, int]:
+    """What makes an event report each thread's count.
+
+    When two threads of a task follow each other on a CPU, the kernel exchanges their counts to save a full switch,
+    and a read in the middle of that is off by a whole thread. From Linux 6.12 this sample type turns that off.
+    """
+    no_exchange = {"sample_type": abi.SAMPLE_READ | abi.SAMPLE_TID}
+    is_refused = access.try_open(0, -1, inherit=1, exclude_kernel=1, **no_exchange)
+    return {"inherit_stat": 1} | ({} if is_refused else no_exchange)
 
 
 def can_split(rotation: Rotation) -> bool:

@@ -1,6 +1,7 @@
 """The entry point: picks a command, loads only its module, and turns errors into messages."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -46,21 +47,27 @@ def build_parser(loaded: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _import_numpy_without_threads() -> None:
-    """OpenBLAS starts a spinning thread per CPU, which would disturb the very machine being measured."""
-    name = "OPENBLAS_NUM_THREADS"
-    if name not in os.environ:
-        os.environ[name] = "1"
+def _load_lightly(command: str) -> argparse.ArgumentParser:
+    """Import a command so that it costs, and disturbs the machine being measured, as little as it can."""
+    name = "OPENBLAS_NUM_THREADS"  # or NumPy starts a spinning thread on every CPU
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    gc.disable()  # imports make many objects and no garbage
+    try:
         importlib.import_module("numpy")
-        del os.environ[name]  # the measured command must not inherit it
+        importlib.import_module("pmuscope.linux.syscalls").keep_freed_memory()
+        return build_parser([command])
+    finally:
+        gc.freeze()
+        gc.enable()
+        if is_ours:
+            del os.environ[name]  # the measured command must not inherit it
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        if argv[0] in COMMANDS:
-            _import_numpy_without_threads()
-        args = build_parser(argv[:1]).parse_args(argv)
+        args = (_load_lightly(argv[0]) if argv[0] in COMMANDS else build_parser([])).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
         return status

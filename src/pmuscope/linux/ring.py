@@ -93,12 +93,15 @@ def record_starts(words: NDArray[np.int64]) -> NDArray[np.int64]:
     A header is a small type and a size that is a multiple of 8, which few payload words resemble. So take
     all that look like one, and walk record by record only if they do not form an unbroken chain.
     """
+    step = int(words[0]) >> 51 & 0x1FFF if len(words) else 0
+    if step and not len(words) % step and (record_words(words[::step]) == step).all():
+        return np.arange(0, len(words), step)
     likely: NDArray[np.int64] = np.flatnonzero(words >> 48)
     headers = words[likely]
     likely = likely[(headers & 0x0007_0000_FFFF_FF00 == 0) & (headers & 0xFF != 0)]
     ends = likely + record_words(words[likely])
     if len(likely) and likely[0] == 0 and ends[-1] == len(words) and (ends[:-1] == likely[1:]).all():
-        return likely
+        return np.asarray(likely)
     starts, at = [], 0
     while at < len(words):
         starts.append(at)

@@ -18,6 +18,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_TIMERSLACK = 29
 _FSCONFIG_CMD_CREATE = 6
 _POLLIN = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 _MACHINE = os.uname().machine
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -62,6 +64,13 @@ def mount_detached(filesystem: str) -> int:
 
 def signal_on_parent_death(signal_number: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal_number), 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's arrays to the kernel, only to fault them in again for the next."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def wake_promptly(prompt: bool) -> None:

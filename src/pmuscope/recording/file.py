@@ -140,9 +140,12 @@ class Recording:
                 continue
             end, enabled = np.cumsum(lead + span), span - idle
             running = enabled - unobserved
-            lowest = min(column.min() for column in (channel, span, running, unobserved, gap_at, gap))
-            if lowest < 0 or channel.max() >= len(self.layout.channels):
-                raise ValueError("a slice is impossible")
+            if channel.min() < 0 or channel.max() >= len(self.layout.channels):
+                raise ValueError("a slice has no channel")
+            # The kernel's times can step back. Counts are cumulative, so such a slice is kept, with no duration.
+            if min(column.min() for column in (span, running, unobserved, gap_at, gap)) < 0:
+                span, running, gap_at, gap = (np.maximum(one, 0) for one in (span, running, gap_at, gap))
+                enabled = running + np.maximum(unobserved, 0)
             values = (reals if len(reals) else counts).reshape(len(self.layout.sets[set_id]), len(channel))
             blocks.append(
                 Slices(

@@ -44,7 +44,7 @@ def sparkline(values: Floats, width: int) -> str:
     known = np.isfinite(values)
     if not known.any():
         return ""
-    edges = np.unique(np.linspace(0, len(values), width, endpoint=False).astype(int))
+    edges = np.arange(min(width, len(values))) * len(values) // min(width, len(values))
     counts = np.add.reduceat(known, edges, dtype=int)
     means = np.add.reduceat(np.where(known, values, 0), edges) / np.maximum(counts, 1)
     heights = (
