@@ -41,6 +41,7 @@ RECORD_NAMES = dict(enumerate(_KERNEL_NAMES.split(), 1)) | dict(enumerate(_PERF_
 
 BUILD_ID_BYTES = 20
 MISC_BUILD_ID_SIZE = 1 << 15
+MISC_LOST_SAMPLES_BPF = 1 << 15
 
 
 class Feature(enum.IntEnum):

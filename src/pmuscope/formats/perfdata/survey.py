@@ -49,7 +49,7 @@ class Survey:
         self.throttles += int((others.types == abi.RECORD_THROTTLE).sum())
         self.records_lost += sum(others.of_type(abi.RECORD_LOST, least_bytes=24).field(16, "u8").tolist())
         dropped = others.of_type(abi.RECORD_LOST_SAMPLES, least_bytes=16)
-        unasked = dropped.field(4, "u2") & abi.RECORD_MISC_LOST_SAMPLES_BPF == 0  # not by a filter
+        unasked = dropped.field(4, "u2") & perf.MISC_LOST_SAMPLES_BPF == 0  # not by a filter
         self._samples_lost += sum(dropped.field(8, "u8")[unasked].tolist())
         for _, _, body in others.of_type(abi.RECORD_COMM, least_bytes=17).bodies():
             _, tid = body.unpack("ii")
