@@ -51,6 +51,7 @@ class Slicer:
                 self._turns.append(_Turn(layout, list(used.values()), turn, _as_index(list(used)), start_ns))
         if cycles is not None:
             self._turns.append(_Turn(layout, [cycles], slice(None), None, start_ns))
+        self._channel_column = functools.lru_cache(2)(self._channels.repeat)
         self._task_channel = functools.cache(self._add_task_channel)
         self._last_tasks: Ints = np.zeros((len(self._channels), 1), np.int64)
 
@@ -98,7 +99,7 @@ class Slicer:
             return np.tile(per_turn, len(self._channels))
 
         columns = (starts, ends, span, running_ns, 0, span - running_ns, flags)
-        return Slices(turn.set_id, self._channels.repeat(len(ends)), *[*map(column, columns), values])
+        return Slices(turn.set_id, self._channel_column(len(ends)), *[*map(column, columns), values])
 
     def _task_channels(self, subsamples: NDArray[np.void]) -> Ints:
         """As [CPU, subsample]. Which of the two context ids holds the task depends on the kernel's level."""
