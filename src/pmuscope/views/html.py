@@ -51,6 +51,7 @@ def render_html(run: Run, by: By = None, *, fine_ns: int | None = None, metrics:
         "about": {name: layout.about.get(name) for name in ("target", "host", "kernel", "source")},
         "wall_start_ms": layout.wall_start_ns and layout.wall_start_ns // 1_000_000,
         "health": dict(run.health),
+        "runs": max((row.get("runs", 1) for row in totals.rows), default=1),
         "fine_ns": fine_ns,
         "width_ns": columns.width_ns,
         "keys": keys,

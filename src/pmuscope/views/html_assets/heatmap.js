@@ -48,7 +48,7 @@ class HeatMap {
     const weight = (series) => (plots.has(series) ? 1e300 : series.is_metric ? 1e200 : Math.abs(series.value ?? 0));
     const names = [];
     for (const [row, series] of [...this.rows.entries()].sort(([, a], [, b]) => weight(b) - weight(a))) {
-      const top = (row + 0.5) * rowHeight - NAME_HEIGHT / 2;
+      const top = Math.max((row + 0.5) * rowHeight - NAME_HEIGHT / 2, 0);
       if (rowHeight < NAME_HEIGHT && tops.some((other) => Math.abs(other - top) < NAME_HEIGHT)) continue;
       tops.push(top);
       const name = Object.assign(nameElement(series.label), {onclick: () => this.timeline.toggle(series)});

@@ -17,6 +17,7 @@ function drawHeader() {
   const suspect = data.series.filter((series) => series.quality === "suspect").length;
   const facts = [
     [!health.complete, "bad", () => "incomplete: the source ends early"],
+    [data.runs > 1, "", () => `totals are the mean of ${plural(data.runs, "run")}`],
     [health.slice_ns, "", () => `${duration(health.slice_ns / 1e9)} slices`],
     [health.revisit_ns, "", () => `each set seen every ${duration(health.revisit_ns / 1e9)}`],
     [health.slices_due, delivered >= 0.95 ? "good" : delivered >= 0.8 ? "warn" : "bad", () => `${percent(delivered)} delivered`],
@@ -68,7 +69,7 @@ function changeText(before, after) {
   const ratio = after / before, arrow = after > before ? "▲" : "▼";
   if (ratio < 0) return `${arrow} changes sign`;
   const factor = Math.max(ratio, 1 / ratio);
-  return `${arrow} ${factor >= 1.95 ? `${brief(Number(factor.toPrecision(2)))}×` : `${Math.round(Math.abs(ratio - 1) * 100)}%`}`;
+  return `${arrow} ${factor >= 1.95 ? `${full(Number(factor.toPrecision(2)))}×` : `${Math.round(Math.abs(ratio - 1) * 100)}%`}`;
 }
 
 function firstPlots() {
