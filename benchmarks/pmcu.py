@@ -2,7 +2,7 @@
 
 import struct
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +30,9 @@ def write_stream(path, size_bytes, events):
             file.write((start + words.tobytes()).ljust(CHUNK_BYTES, b"\0"))
 
 
-def best_seconds(function, repeats):
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-    return min(times)
+def best_seconds(*functions, repeats=10):
+    """Each function's best time. They take turns, so that a busy spell hits them alike."""
+    return np.min([[timeit.timeit(one, number=1) for one in functions] for _ in range(repeats)], axis=0)
 
 
 def main():
@@ -54,8 +50,10 @@ def main():
         )
         for events in (240, 8):
             write_stream(path, 256 << 20, events)
-            copy_s = best_seconds(np.fromfile(path, np.uint8).copy, 5)
-            totals_s = best_seconds(lambda: pmuscope.load(path, format="pmcu", slice="1ms").totals(), 3)
+            copy_s, totals_s = best_seconds(
+                np.fromfile(path, np.uint8).copy,
+                lambda: pmuscope.load(path, format="pmcu", slice="1ms").totals(),
+            )
             figure = f"{totals_s:.2f} s, {totals_s / copy_s:.1f}x a copy's {copy_s:.3f} s"
             show(f"totals of 256 MiB, {events} events, {CPUS} CPUs", figure, totals_s <= 10 * copy_s, "10x")
 
