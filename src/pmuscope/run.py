@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pmuscope.analysis.coalescing import coalesced
 from pmuscope.analysis.estimate import Estimator
 from pmuscope.analysis.grouping import By, Grouping
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for, timed
@@ -127,7 +128,7 @@ class Run:
             timeline.refuse_too_many(self.source.health.duration_ns // width_ns)
         stretch = max(_VALUES_PER_STRETCH // max(len(grouping.keys) * len(layout.events), 1), 1)
         # A file that is still being written may have more blocks by now.
-        for settled_ns, block in zip(self._earliest_from_ns, self.source.blocks(), strict=False):
+        for settled_ns, block in zip(self._earliest_from_ns, coalesced(self.source.blocks()), strict=False):
             while timeline.pending(settled_ns - layout.start_ns) >= stretch:
                 yield timeline.take(stretch)
             for estimated in estimator.estimate(block):
@@ -146,7 +147,7 @@ class Run:
             earliest_ns.append(int(block.start_ns.min(initial=1 << 62)))
             return block
 
-        summary.add(map(noted, self.source.blocks()))
+        summary.add(map(noted, coalesced(self.source.blocks())))
         self._earliest_from_ns = list(itertools.accumulate(reversed(earliest_ns), min))[::-1]
         self._sums = summary.sums
         self._repeats = summary if isinstance(summary, RepeatedSummary) else None

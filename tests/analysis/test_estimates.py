@@ -119,6 +119,16 @@ def test_time_spent_switching_is_kept_out_of_the_scaling():
     assert only_row(run_of([block]))["value"] == pytest.approx(ends[-1], rel=1e-3)
 
 
+def test_noise_is_not_taken_for_time_spent_switching():
+    crosses = np.arange(200_000) % 4 == 0
+    gap = crosses * 12 * MS
+    ends = np.cumsum(MS + gap)
+    counts = np.random.default_rng(0).integers(0, 4001, (1, len(ends)))
+    times = {"running_ns": MS, "gap_ns": gap, "gap_at_ns": crosses * MS // 2}
+    row = only_row(run_of([Slices.build(0, 0, ends - MS - gap, ends, counts, **times)]))
+    assert row["low"] < 2000 * ends[-1] / MS < row["high"]
+
+
 def test_a_metrics_interval_follows_from_its_events():
     truth = np.random.default_rng(2).poisson([[30], [10]], (2, 2000))
     run = run_of(rotated(truth, np.arange(0, 2000, 8)), ["a", "b"], metrics=[MetricInfo("ratio", "a / b")])

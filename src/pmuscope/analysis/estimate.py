@@ -14,6 +14,7 @@ from pmuscope.recording.slices import Flag, Floats, Ints, Slices, run_starts
 
 _STEADY = 0.01  # neighbouring rates this close show what a switch between them cost
 _LEAST_STEADY_COUNT = 200
+_MOSTLY = 0.3
 _SWITCHES_KEPT = 256
 
 
@@ -85,7 +86,7 @@ class _Memory:
         self._counts = np.zeros((events, 0))
         self._running = np.zeros(0)
         self._stretch = np.zeros(0)  # unobserved since then
-        self._switches_ns = np.zeros(0)
+        self._switch_time = _SwitchTime(events)
         self._whole: Slices | None = None
 
     def fill(self, block: Slices) -> Fill | None:
@@ -104,7 +105,7 @@ class _Memory:
             grown(one, size) for one in (self._counts, self._running, self._stretch)
         )
         running = block.running_ns.astype(float)
-        switching = self._switching_ns(block, unobserved)
+        switching = self._switch_time.in_slices(block, unobserved)
         running, unobserved = running - switching, unobserved + switching
         rows = np.flatnonzero(unobserved > 0)
         channel, gap = block.channel[rows], unobserved[rows]
@@ -145,34 +146,50 @@ class _Memory:
         self._running[owner[latest]] = durations[latest]
         self._stretch[owner[latest]] = 0
 
-    def _switching_ns(self, block: Slices, unobserved: Floats) -> Floats:
-        """The part of each slice's running time in which the kernel was switching and the counters stood still.
 
-        An event with the same rate just before and just after a slice that holds a switch shows how long that was.
-        Where no event is that steady, other errors are larger.
-        """
+class _SwitchTime:
+    """The part of a slice's running time in which the kernel was switching sets and the counters stood still.
+
+    An event with the same rate just before and just after a slice that holds a switch shows how long that was.
+    Where no event is that steady, other errors are larger.
+    """
+
+    def __init__(self, events: int) -> None:
+        self._seen_ns = np.zeros(0)
+        self._looks, self._times_steady = 0, np.zeros((events, 1))
+
+    def in_slices(self, block: Slices, unobserved: Floats) -> Floats | float:
         holds_switch = (block.gap_at_ns > 0) & (unobserved > 0)
-        clean = (unobserved == 0) & (block.running_ns > 0)
-        rows = 1 + np.flatnonzero(
+        if not holds_switch.any():
+            return 0.0
+        self._observe(block, holds_switch, (unobserved == 0) & (block.running_ns > 0))
+        if len(self._seen_ns) < 3:
+            return 0.0
+        median = _median(self._seen_ns)
+        if median <= 8 * _median(abs(self._seen_ns - median)) / np.sqrt(len(self._seen_ns)):  # only noise
+            return 0.0
+        return np.where(holds_switch, np.minimum(median, block.running_ns * 0.9), 0.0)
+
+    def _observe(self, block: Slices, holds_switch: NDArray[np.bool_], clean: NDArray[np.bool_]) -> None:
+        between_clean = (
             holds_switch[1:-1] & clean[:-2] & clean[2:] & (block.channel[:-2] == block.channel[2:])
         )
-        if len(rows):
-            before, after = (block.values[:, near] / block.running_ns[near] for near in (rows - 1, rows + 1))
-            steady = (abs(before - after) < _STEADY * before) & (
-                block.values[:, rows - 1] > _LEAST_STEADY_COUNT
-            )
-            lost_ns = block.running_ns[rows] - block.values[:, rows] / np.maximum((before + after) / 2, 1e-18)
-            votes = steady.sum(axis=0)
-            by_switch = (lost_ns * steady).sum(axis=0)[votes > 0] / votes[votes > 0]
-            self._switches_ns = np.append(self._switches_ns, by_switch)[-_SWITCHES_KEPT:]
-        switch_ns = 0.0
-        if len(self._switches_ns) >= 3:
-            median = float(np.median(self._switches_ns))
-            scatter = np.median(abs(self._switches_ns - median))
-            switch_ns = (
-                median if median > 8 * scatter / np.sqrt(len(self._switches_ns)) else 0.0
-            )  # else noise
-        return np.where(holds_switch, np.minimum(switch_ns, block.running_ns * 0.9), 0.0)
+        rows = 1 + np.flatnonzero(between_clean)
+        rows = rows[:: len(rows) // _SWITCHES_KEPT + 1]
+        before, after = (block.values[:, near] / block.running_ns[near] for near in (rows - 1, rows + 1))
+        steady = (abs(before - after) < _STEADY * before) & (block.values[:, rows - 1] > _LEAST_STEADY_COUNT)
+        # A noisy event has equal neighbours now and then, and those would suggest a loss where there is none.
+        self._looks += len(rows)
+        self._times_steady += steady.sum(axis=1, keepdims=True)
+        steady &= self._times_steady >= max(self._looks * _MOSTLY, 3)
+        lost_ns = block.running_ns[rows] - block.values[:, rows] / np.maximum((before + after) / 2, 1e-18)
+        votes = steady.sum(axis=0)
+        by_switch = (lost_ns * steady).sum(axis=0)[votes > 0] / votes[votes > 0]
+        self._seen_ns = np.append(self._seen_ns, by_switch)[-_SWITCHES_KEPT:]
+
+
+def _median(values: Floats) -> float:
+    return float(np.sort(values)[len(values) // 2])  # np.median is ten times slower on so few
 
 
 def _observations(block: Slices, running: Floats, gap_rows: Ints) -> tuple[Floats, Floats, Ints, Ints]:

@@ -94,7 +94,10 @@ class Buckets:
 
 
 class Timeline:
-    """Takes estimated blocks, and gives out buckets in order. With `most_buckets` they widen to fit that many."""
+    """Takes estimated blocks, and gives out buckets in order.
+
+    With `most_buckets` it is an outline: buckets widen to fit that many, and have no coverage or interval.
+    """
 
     def __init__(
         self, sums: Sums, grouping: Grouping, width_ns: int, most_buckets: int | None = None
@@ -119,6 +122,12 @@ class Timeline:
         if fill is None:
             times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
             self._queue((estimated.events, False), groups, start, end, times, block.values)
+        elif self._most_buckets:  # an outline shows only values, so the estimates simply join the counts
+            values, known_ns = block.values.astype(float), block.running_ns.astype(float)
+            values[:, fill.rows] += fill.values
+            known_ns[fill.rows] += fill.unobserved_ns * ~fill.blind
+            times = np.stack([np.maximum(end - start, 1), block.enabled_ns, known_ns])
+            self._queue((estimated.events, False), groups, start, end, times, values)
         else:
             self._add_partial(estimated.events, block, fill, groups, start, end)
 
@@ -127,21 +136,24 @@ class Timeline:
     ) -> None:
         """Observed counts go before and after the gap, and the estimate goes into it."""
         placed = block.gap_ns > 0
-        gap_start = np.where(placed, np.minimum(start + block.gap_at_ns, end), start)
+        gap_start = np.minimum(start + block.gap_at_ns * placed, end)
         gap_end = np.where(placed, np.minimum(gap_start + block.gap_ns, end), end)
-        head = np.where(placed, (gap_start - start) / np.maximum(end - start - block.gap_ns, 1), 0).clip(0, 1)
         observed = np.array([np.maximum(end - start, 1), block.running_ns, block.running_ns]), block.values
-        if len(rows := head.nonzero()[0]):
+        if len(rows := np.flatnonzero(gap_start > start)):
+            head = np.zeros(len(block))
+            head[rows] = ((gap_start - start) / np.maximum(end - start - block.gap_ns, 1))[rows].clip(0, 1)
             heads = (one[:, rows] * head[rows] for one in observed)
             self._queue((events, False), groups[rows], start[rows], gap_start[rows], *heads)
-        tails = (one * (1 - head) for one in observed)
-        self._queue((events, False), groups, np.where(placed, gap_end, start), end, *tails)
+            observed = observed[0] * (1 - head), observed[1] * (1 - head)
+        self._queue((events, False), groups, np.where(placed, gap_end, start), end, *observed)
         # The rows of this track: unobserved time, how much of it has an estimate, the estimates, their variances.
-        estimates = np.zeros((2 + 2 * len(events), len(block)))
-        estimates[0] = block.enabled_ns - block.running_ns
+        rows = np.flatnonzero(block.enabled_ns > block.running_ns)
+        estimates = np.zeros((2 + 2 * len(events), len(rows)))
+        estimates[0] = block.enabled_ns[rows] - block.running_ns[rows]
         variance = np.where(fill.paired, fill.variance, fill.values**2)
-        estimates[1:, fill.rows] = np.vstack([fill.unobserved_ns * ~fill.blind, fill.values, variance])
-        self._queue((events, True), groups, gap_start, gap_end, estimates)
+        filled = slice(None) if len(fill.rows) == len(rows) else np.searchsorted(rows, fill.rows)
+        estimates[1:, filled] = np.vstack([fill.unobserved_ns * ~fill.blind, fill.values, variance])
+        self._queue((events, True), groups[rows], gap_start[rows], gap_end[rows], estimates)
 
     def _queue(self, track: _Track, *columns: NDArray[Any]) -> None:
         """Rotation gives many small blocks, so they wait to be spread together."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from pmuscope.analysis.coalescing import coalesced
 from pmuscope.analysis.grouping import parse_by
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for
 from pmuscope.analysis.summary import Summary
@@ -17,11 +19,13 @@ from pmuscope.capture.request import Prepared, prepare
 from pmuscope.capture.session import FLUSH_NS, Session
 from pmuscope.cli import options
 from pmuscope.cli.output import create_text, run_progress
-from pmuscope.durations import MS
+from pmuscope.durations import MS, SECOND
+from pmuscope.recording.slices import Slices
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
 
 _SHORTEST_FLUSH_NS = 100 * MS
+_LONGEST_WAIT_NS = 30 * SECOND  # analysis holds up the next deadline, so do it seldom
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +59,7 @@ def run(args: argparse.Namespace) -> int:
             quiet = session.command is None  # a command's own output would tear the line
             total_ns = args.duration and args.duration * args.repeat
             with run_progress("Counted for", session.health, total_ns, shown=quiet) as update:
-                for blocks in session.batches():
-                    summary.add(blocks)
-                    update()
+                summary.add(coalesced(_each_block(session, update), _LONGEST_WAIT_NS))
         status = session.finish()
         if isinstance(summary, RepeatedSummary):
             totals = summary.mean_totals(session.health, args.by)
@@ -70,6 +72,12 @@ def run(args: argparse.Namespace) -> int:
         )
         out.flush()
         return status
+
+
+def _each_block(session: Session | RepeatedSession, after_batch: Callable[[], None]) -> Iterator[Slices]:
+    for blocks in session.batches():
+        yield from blocks
+        after_batch()
 
 
 def _print_intervals(
