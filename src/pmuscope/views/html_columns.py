@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pmuscope.analysis.timeline import Buckets, Tally
+from pmuscope.analysis.timeline import Buckets
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, run_starts
 from pmuscope.run import Run
