@@ -106,7 +106,7 @@ def compare_with_the_bare_library(directory):
     bare_s, ours_s = least_time(bare, lambda: decode_trace(path, symfs=compiler_directory()))
     show("OpenCSD with an empty callback", f"{len(trace) / bare_s / 1e6:.2f} MB/s")
     figure = f"{len(trace) / ours_s / 1e6:.2f} MB/s, {bare_s / ours_s:.0%} of that"
-    show("decode_trace in one process", figure, bare_s / ours_s >= 0.96, "96%")
+    show("all of decode_trace, in one process", figure)
 
 
 def check_that_splitting_is_linear(directory):

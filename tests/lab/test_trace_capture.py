@@ -117,7 +117,9 @@ def test_the_file_has_the_real_trace_ids_and_what_already_ran(twenty_buffers):
     header, found, side_band, problems = read_everything(twenty_buffers.directory / "perf.data")
     assert not problems
     assert found.info.words[0] == 1
-    assert found.info.words[3 + 4 :: 10] == (0x21, 0x23, 0x25, 0x27)
+    ids = sorted(ticks_by_id(twenty_buffers.directory / "perf.data"))
+    assert list(found.info.words[3 + 4 :: 10]) == ids
+    assert ids[0] == (0x10 if twenty_buffers.kernel == "6.1" else 0x21)
     assert header.events[0].name == "cs_etm/timestamp,contextid/"
     assert any(one.kernel and one.build_id for one in side_band.mmaps)
     assert any("libc" in one.path and one.build_id for one in side_band.mmaps)
@@ -182,7 +184,7 @@ def test_a_command_is_traced_with_its_children(tasks):
     assert account["bytes"] / FRAME * 4000 > 0.85 * account["duration_ns"]
     assert account["wraps"] == 0
     assert header.events[0].attr.config2 == 0x5EED0001
-    assert [comm.name for comm in side_band.comms if comm.exec] == ["sh", "spin"]
+    assert sorted(comm.name for comm in side_band.comms if comm.exec) == ["sh", "spin"]
 
 
 def test_a_running_process_is_traced_with_its_threads(tasks):

@@ -31,11 +31,19 @@ compiler:
     .text
     .global _start
 _start:
+    mov x0, #0
+    mov x1, #8
+    adr x2, cpu_1
+    mov x8, #122  // sched_setaffinity
+    svc #0
+wait:
     mov x0, #1000
 1:  subs x0, x0, #1
     b.ne 1b
     yield
-    b _start
+    b wait
+cpu_1:
+    .quad 2
 """
 
 
@@ -52,7 +60,7 @@ def replay(source):
         shutil.copyfile(f"{source}/trace", "/sys/bus/event_source/devices/cs_etm/replay")
         # The trace is from CPU 1, and has no timestamps or context ids.
         event = ("-e", "cs_etm//u", "--no-timestamps", "--no-context-ids", "--buffer", "128K", "--poll", poll)
-        run = ("--duration", 1.05 * FRAMES * TICK_NS / 1e9, "--", "taskset", "-c", 1, "compiler")
+        run = ("-D", 20, "--duration", 1.05 * FRAMES * TICK_NS / 1e9, "--", "compiler")
         accounts[poll] = guest.pmuscope("trace", "record", "--json", *event, "-o", f"{poll}.data", *run).json
     return accounts
 

@@ -34,9 +34,18 @@ def _row_accessor(dtype: np.dtype[np.void]) -> Any:
     return intrinsic(lambda _, address, index: (numba.from_dtype(dtype)(types.int64, types.int64), generate))
 
 
-_element, _source, _worker, _tally, _mapping, _thread, _image = map(
+_element, _source, _worker, _slot, _tally, _mapping, _thread, _image = map(
     _row_accessor,
-    (opencsd.ELEMENT, state.SOURCE, state.WORKER, state.TALLY, code.MAPPING, code.THREAD, code.IMAGE),
+    (
+        opencsd.ELEMENT,
+        state.SOURCE,
+        state.WORKER,
+        state.SLOT,
+        state.TALLY,
+        code.MAPPING,
+        code.THREAD,
+        code.IMAGE,
+    ),
 )
 
 
@@ -108,21 +117,27 @@ def _enter_thread(source: Record, tid: int) -> None:
 @_helper
 def _count(source: Record, start: int, origin: int, shape: int, instructions: int) -> None:
     worker = _worker(source.worker, 0)
-    mixed = (
-        np.uint64(start) ^ np.uint64(origin) << np.uint64(21) ^ np.uint64(shape) << np.uint64(3)
-    ) * _GOLDEN
-    slot = np.int64(mixed >> np.uint64(64 - state.TALLY_BITS))
-    tally = _tally(worker.tallies, slot)
-    while tally.count and (tally.start != start or tally.origin != origin or tally.shape != shape):
-        slot = (slot + 1) & ((1 << state.TALLY_BITS) - 1)
-        tally = _tally(worker.tallies, slot)
-    tally.count += 1
-    tally.instructions += instructions
-    if tally.count == 1:
-        tally.start, tally.origin, tally.shape = start, origin, shape
-        worker.free_tallies -= 1
-        if not worker.free_tallies:
-            _call(worker.ask, state.EMPTY_TALLIES, 0)
+    key = np.uint64(start) ^ np.uint64(origin) << np.uint64(21) ^ np.uint64(shape) << np.uint64(3)
+    at = np.int64(key * _GOLDEN >> np.uint64(64 - state.SLOT_BITS))
+    while _slot(worker.slots, at).tally:
+        tally = _tally(worker.tallies, _slot(worker.slots, at).tally)
+        if tally.start == start and tally.origin == origin and tally.shape == shape:
+            tally.count += 1
+            tally.instructions += instructions
+            return
+        at = (at + 1) & ((1 << state.SLOT_BITS) - 1)
+    worker.last_tally += 1
+    _slot(worker.slots, at).tally = worker.last_tally
+    tally = _tally(worker.tallies, worker.last_tally)
+    tally.start, tally.origin, tally.shape, tally.count, tally.instructions = (
+        start,
+        origin,
+        shape,
+        1,
+        instructions,
+    )
+    if worker.last_tally == worker.most_tallies:
+        _call(worker.ask, state.EMPTY_TALLIES, 0)
 
 
 @_helper

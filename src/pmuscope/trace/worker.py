@@ -20,7 +20,7 @@ from pmuscope.trace.units import TRCCONFIGR_CONTEXT_ID_EL2, Unit
 _Ask = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _BeginBlock = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _END_OF_TIME = (1 << 63) - 1
-_TALLY_LIMIT = 1 << state.TALLY_BITS - 1  # half full keeps the probes short
+_TALLY_LIMIT = 1 << state.SLOT_BITS - 1  # half full keeps the probes short
 _COUNTED_BY_CALLBACKS = ("ranges", "instructions", "pathless_instructions", "no_code_bytes")
 
 
@@ -51,7 +51,8 @@ class Worker:
     def __init__(self, trace: Trace, code: CodeMap, current_piece: Ints) -> None:
         self._trace, self._code, self._current_piece = trace, code, current_piece
         self._counts = Counts()
-        self._table = np.zeros(1 << state.TALLY_BITS, state.TALLY)
+        self._slots = np.zeros(1 << state.SLOT_BITS, state.SLOT)
+        self._table = np.zeros(1 + _TALLY_LIMIT, state.TALLY)
         self._decoders: dict[Unit, _UnitDecoder] = {}
         self._begun: dict[Unit, _UnitDecoder] = {}
         self._lost_sync_at: list[int] = []
@@ -60,7 +61,8 @@ class Worker:
         self._state = np.zeros((), state.WORKER)
         for name, value in {
             "tallies": self._table.ctypes.data,
-            "free_tallies": _TALLY_LIMIT,
+            "most_tallies": _TALLY_LIMIT,
+            "slots": self._slots.ctypes.data,
             "mappings": code.mappings.ctypes.data,
             "shared_newest": code.shared_newest,
             "threads": code.threads.ctypes.data,
@@ -115,10 +117,8 @@ class Worker:
             decoder.end()
 
     def _empty_table(self) -> None:
-        used = np.flatnonzero(self._table["count"])
-        rows = self._table[used]
-        self._table[used], self._state["free_tallies"] = 0, _TALLY_LIMIT
-        self._counts.add_tallies(rows)
+        self._counts.add_tallies(self._table[1 : int(self._state["last_tally"]) + 1].copy())
+        self._slots["tally"] = self._state["last_tally"] = 0
 
     def _answer(self, request: int, value: int) -> None:
         try:

@@ -18,8 +18,10 @@
 #include <linux/module.h>
 #include <linux/perf_event.h>
 #include <linux/slab.h>
+#include <linux/version.h>
 #include <linux/vmalloc.h>
 
+#define REPORTS_IDS (LINUX_VERSION_CODE >= KERNEL_VERSION(6, 3, 0)) /* before, ids were fixed */
 #define CPUS 4
 #define SINK_BYTES (4 << 20) /* of which it uses as much as a ring has */
 #define REPLAY_BYTES (2 << 20)
@@ -33,7 +35,9 @@ module_param(name, charp, 0444);
 static bool per_cpu;
 module_param(per_cpu, bool, 0444);
 static uint first_id = 0x10; /* CPU N has this plus 2N */
+#if REPORTS_IDS
 module_param(first_id, uint, 0444);
+#endif
 static uint tick_ns = 40000;
 module_param(tick_ns, uint, 0444);
 static uint sparseness = 1; /* a power of two: write for only one tick in so many */
@@ -167,8 +171,10 @@ static void etr_start(struct perf_event *event, int flags)
 		perf_aux_output_end(&source->handle, 0);
 		return;
 	}
+#if REPORTS_IDS
 	if (!test_and_set_bit(cpu, &area->id_reported))
 		perf_report_aux_output_id(event, first_id + 2 * cpu);
+#endif
 	if (per_cpu)
 		hrtimer_start(&source->interrupt, INTERRUPT_NS, HRTIMER_MODE_REL_PINNED_HARD);
 	event->hw.state = 0;
