@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,18 @@ from pmuscope.errors import PmuscopeError
 from pmuscope.linux import access, syscalls, tasks
 
 _GRACE_SECONDS = 3.0
+
+
+def _own_environment() -> dict[bytes, bytes]:
+    """In the C locale Python sets LC_CTYPE for itself. That would change what grep or sort does, and how fast."""
+    environment = dict(os.environb)
+    if environment.get(b"LC_CTYPE") in (b"C.UTF-8", b"C.utf8", b"UTF-8"):
+        del environment[b"LC_CTYPE"]
+        with open("/proc/self/environ", "rb") as file:
+            for name, _, value in (entry.partition(b"=") for entry in file.read().split(b"\0")):
+                if name == b"LC_CTYPE":
+                    environment[name] = value
+    return environment
 
 
 class Command:
@@ -22,6 +35,12 @@ class Command:
                 errno.EACCES if "/" in argv[0] and os.path.exists(argv[0]) else errno.ENOENT
             )
         self.status: int | None = None  # as a shell gives it
+        environment = _own_environment()
+        is_main = threading.current_thread() is threading.main_thread()
+        if (
+            is_main and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        ):  # or the exit status is thrown away
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         gate, self._go = os.pipe()
         self._failure, report = os.pipe()
         self.pid = os.fork()
@@ -33,7 +52,7 @@ class Command:
                 for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
                     signal.signal(number, signal.SIG_DFL)
                 if os.read(gate, 1):
-                    os.execvp(argv[0], list(argv))
+                    os.execvpe(argv[0], list(argv), environment)
             except OSError as error:
                 os.write(report, bytes([error.errno or errno.EINVAL]))
             finally:

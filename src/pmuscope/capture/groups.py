@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import struct
@@ -18,6 +19,7 @@ ENABLED, RUNNING, COUNTS = 1, 2, 3
 DUMMY = {"type": abi.TYPE_SOFTWARE, "config": abi.COUNT_SW_DUMMY, "exclude_kernel": 1, "exclude_hv": 1}
 _LEADER_ONLY = ("pinned", "exclusive")
 _PATIENCE_SECONDS = 2.0
+_OPEN_ATTEMPTS = 50
 
 
 class OpenError(AccessError):
@@ -132,6 +134,29 @@ class Group:
             syscalls.close(self.fds.pop(0))
 
 
+def open_whole(
+    members: Sequence[dict[str, int]], place: Place, names: Sequence[str], **leader_fields: int
+) -> Group:
+    """A group that nobody inherited half built. While such a child lives, the kernel refuses to read the group."""
+    if not place.inherit or len(members) == 1:
+        return Group(members, place, names, **leader_fields)
+    with contextlib.ExitStack() as anchor, contextlib.ExitStack() as spoilt:
+        # If all events are inherited, a context switch may hand the leader to a child before its siblings join.
+        anchor.callback(syscalls.close, open_event(DUMMY, Place(place.tid), names[0]))
+        for _ in range(_OPEN_ATTEMPTS):
+            group = Group(members, place, names, **leader_fields)
+            spoilt.close()  # only now: it has kept the tracepoints registered, which makes a second try quick
+            spoilt.callback(group.close)
+            with contextlib.suppress(ChildProcessError):
+                syscalls.read(group.fd, group.size)
+                spoilt.pop_all()
+                return group
+            if any(fields["type"] == abi.TYPE_BREAKPOINT for fields in members):  # it holds their registers
+                spoilt.close()
+            access.reserve_descriptors(len(members))
+    raise AccessError(f"Task {place.tid} starts others too fast to be attached to. Count fewer events.")
+
+
 def times_of(reading: bytes) -> tuple[int, int]:
     """A reading's enabled and running times."""
     enabled, running = struct.unpack_from("qq", reading, 8 * ENABLED)
@@ -154,7 +179,7 @@ class Rotor:
             for members in sets:
                 fields = [member.encoding.attr_fields() | (member_fields or {}) for member in members]
                 self.groups.append(
-                    Group(fields, place, [names[one.event] for one in members], **leader_fields)
+                    open_whole(fields, place, [names[one.event] for one in members], **leader_fields)
                 )
                 leader_fields.pop("enable_on_exec", None)
         except BaseException:
@@ -191,7 +216,7 @@ class WatchpointRotor(Rotor):
             ]
             self._attrs.append([bytes(abi.make_attr(**fields)) for fields in used + spare])
         members_fields = [DUMMY, *(member.encoding.attr_fields() for member in widest)]
-        self.group = Group(
+        self.group = open_whole(
             members_fields, place, ["watchpoints", *(names[one.event] for one in widest)], **leader_fields
         )
         self.groups = [self.group]

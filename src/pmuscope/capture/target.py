@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,7 +67,13 @@ class Places:
         self._served: dict[str, dict[tuple[str, int], tuple[int, ...]]] = {}
 
     def check(self) -> None:
-        """Refuse a target that is not there."""
+        """Refuse a target that is not there, or that would seem to do nothing."""
+        program = self.target.watches_command and shutil.which(self.target.command[0])
+        if program and tasks.sheds_events(program):
+            raise PmuscopeError(
+                f"The kernel does not count {program}, because it is set-user-ID, set-group-ID, has file "
+                "capabilities or is unreadable. Run pmuscope itself with those privileges, or use -a."
+            )
         if offline := set(self.target.cpus) - set(self.topology):
             online = format_cpu_list(self.topology)
             raise PmuscopeError(f"CPU {format_cpu_list(offline)} is not online. Choose from {online}.")

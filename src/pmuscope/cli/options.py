@@ -23,8 +23,12 @@ def duration(bare_unit: str, *, allow_zero: bool = False) -> Callable[[str], int
 
 
 def tell(text: str) -> None:
-    """A remark for the user that is no part of the results."""
-    print(f"pmuscope: {text}", file=sys.stderr)
+    """A remark for the user that is no part of the results. The work goes on if nobody is listening."""
+    try:
+        print(f"pmuscope: {text}", file=sys.stderr)
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:  # or the flush at exit fails too
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def add_what(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
 
+from pmuscope.cli.options import tell
 from pmuscope.durations import SECOND, format_duration
 from pmuscope.files import create_output
 from pmuscope.recording.layout import Health
@@ -18,7 +19,7 @@ def create_keeping(path: str, *, force: bool = False) -> BinaryIO:
     """Create a file. An earlier one is renamed, and the user is told, unless `force` says to replace it."""
 
     def announce(backup: str) -> None:
-        print(f"pmuscope: the earlier {path} is now {backup}", file=sys.stderr)
+        tell(f"the earlier {path} is now {backup}")
 
     return create_output(path, kept_as=None if force else announce)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import os
 
 from pmuscope.analysis.grouping import parse_by
@@ -17,6 +18,8 @@ from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.recording.naming import fill_name, rank_of
 from pmuscope.views.json_output import health_json
 from pmuscope.views.terminal import format_health
+
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,10 +69,11 @@ def run(args: argparse.Namespace) -> int:
                     writer.write(blocks)
                     update()
         except OSError as error:
+            kept = " What was written still opens." * bool(health.duration_ns)
+            fix = " Free some space, or use -o to write elsewhere." * (error.errno in _OUT_OF_SPACE)
             raise PmuscopeError(
                 f"Recording to {args.output} stopped after {format_duration(health.duration_ns)}: "
-                f"{error.strerror or error}. What was written still opens. "
-                "Free some space, or use -o to write elsewhere."
+                f"{error.strerror or error}.{kept}{fix}"
             ) from None
         status = session.finish()
         if args.json:

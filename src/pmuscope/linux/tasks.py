@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 
 from pmuscope.errors import PmuscopeError
 from pmuscope.linux.sysfs import read_setting
@@ -43,6 +44,25 @@ def family_of(pid: int) -> list[int]:
     for member in family:
         family += children.get(member, ())
     return family
+
+
+def sheds_events(program: str) -> bool:
+    """Whether executing this file makes the kernel detach a task's events, as it does when privileges change."""
+    if read_setting("/proc/sys/fs/suid_dumpable") == "1":
+        return False
+    if not os.access(program, os.R_OK):
+        return True
+    if os.statvfs(program).f_flag & os.ST_NOSUID or _status(os.getpid(), "NoNewPrivs") == "1":
+        return False
+    file = os.stat(program)
+    if file.st_mode & stat.S_ISUID and file.st_uid != os.geteuid():
+        return True
+    if file.st_mode & stat.S_ISGID and file.st_gid != os.getegid():
+        return True
+    try:
+        return os.geteuid() != 0 and bool(os.getxattr(program, "security.capability"))
+    except OSError:
+        return False
 
 
 def cgroup_directory(name: str) -> str:
