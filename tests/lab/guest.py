@@ -53,7 +53,7 @@ class Process:
     def finish(self, status=0):
         """Wait, and check the exit status and that there was no traceback."""
         finished = self.wait()
-        assert finished.status == status and "Traceback" not in finished.stderr, finished
+        assert finished.status == status and "Traceback" not in finished.stderr, finished.stderr
         return finished
 
 
@@ -99,7 +99,9 @@ def record(*arguments, output="run.pmu", user=None):
     """Start `pmuscope record` in the background, and return once it is counting."""
     recorder = start("record", "-o", output, *arguments, user=user)
     while not os.path.exists(output):
-        assert not os.waitid(os.P_PID, recorder.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), recorder.wait()
+        assert not os.waitid(os.P_PID, recorder.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), (
+            recorder.wait().stderr
+        )
         time.sleep(0.01)
     time.sleep(0.1)
     return recorder

@@ -71,9 +71,10 @@ class Machine:
         except BaseException:
             self.close()
             raise
-        print((directory / "output").read_text(errors="replace"), end="")
+        output = (directory / "output").read_text()
         if not (directory / "result").exists():
-            raise LabError(f"{function.__name__} failed in the guest:\n{(directory / 'output').read_text()}")
+            raise LabError(f"{function.__name__} failed in the guest:\n{output}")
+        print(output, end="")
         value = pickle.loads((directory / "result").read_bytes())
         return Outcome(value, directory / "files", self.kernel, parameters)
 

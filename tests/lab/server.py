@@ -39,8 +39,8 @@ def play(request):
         shutil.copy(directory / name, "/run/bin")
     for name, *options in map(str.split, request["modules"]):
         subprocess.run(["insmod", directory / f"{name}.ko", *options], check=True)
-    module = importlib.import_module(request["module"])
-    value = module.SCENARIOS[request["function"]](**request["parameters"])
+    names = vars(importlib.import_module(request["module"]))
+    value = names.get("SCENARIOS", names)[request["function"]](**request["parameters"])
     (directory / "result").write_bytes(pickle.dumps(value))
 
 
