@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pmuscope.analysis.coalescing import coalesced
+from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.estimate import Estimator
 from pmuscope.analysis.grouping import By, Grouping
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for, timed
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.timeline import Buckets, Timeline
 from pmuscope.analysis.totals import Sums, Totals, compute_totals
-from pmuscope.durations import parse_duration
+from pmuscope.durations import MS, parse_duration
 from pmuscope.recording.layout import Health, Layout, Source
 from pmuscope.recording.slices import Slices
 
@@ -128,7 +128,7 @@ class Run:
             timeline.refuse_too_many(self.source.health.duration_ns // width_ns)
         stretch = max(_VALUES_PER_STRETCH // max(len(grouping.keys) * len(layout.events), 1), 1)
         # A file that is still being written may have more blocks by now.
-        for settled_ns, block in zip(self._earliest_from_ns, coalesced(self.source.blocks()), strict=False):
+        for settled_ns, block in zip(self._earliest_from_ns, self._blocks(width_ns), strict=False):
             while timeline.pending(settled_ns - layout.start_ns) >= stretch:
                 yield timeline.take(stretch)
             for estimated in estimator.estimate(block):
@@ -136,6 +136,14 @@ class Run:
         while timeline.pending() > stretch:
             yield timeline.take(stretch)
         yield timeline.take(timeline.pending())
+
+    def _blocks(self, width_ns: int) -> Iterator[Slices]:
+        """A source of very short slices may offer fewer, which give the same buckets, in as many blocks."""
+        summed_blocks = getattr(self.source, "summed_blocks", None)
+        blocks: Iterator[Slices] = (
+            summed_blocks(width_ns) if summed_blocks else Coalescer().finish(self.source.blocks())
+        )
+        return blocks
 
     def _read_once(self) -> Sums:
         return self._sums or self._read(summary_for(self.source.layout))
@@ -147,7 +155,7 @@ class Run:
             earliest_ns.append(int(block.start_ns.min(initial=1 << 62)))
             return block
 
-        summary.add(map(noted, coalesced(self.source.blocks())))
+        summary.add(map(noted, self._blocks(MS)))
         self._earliest_from_ns = list(itertools.accumulate(reversed(earliest_ns), min))[::-1]
         self._sums = summary.sums
         self._repeats = summary if isinstance(summary, RepeatedSummary) else None

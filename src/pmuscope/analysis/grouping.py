@@ -13,7 +13,18 @@ from pmuscope.recording.slices import Ints
 
 CPU_KEYS = ("cpu", "core", "cluster", "die", "socket", "node")
 THREAD_KEYS = frozenset({"thread", "pid", "comm"})
-KEYS = (*CPU_KEYS, "pmu", "device", *sorted(THREAD_KEYS), "cgroup", "region", "within", "context", "host")
+KEYS = (
+    *CPU_KEYS,
+    "pmu",
+    "device",
+    *sorted(THREAD_KEYS),
+    "cgroup",
+    "region",
+    "within",
+    "context",
+    "host",
+    "run",
+)
 By = str | Sequence[str] | None
 IGNORED = -1
 

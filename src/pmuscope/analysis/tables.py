@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pmuscope.analysis.timeline import Buckets
 from pmuscope.analysis.totals import Totals
+from pmuscope.recording.arrays import number_array, text_array
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Slices
 
@@ -17,50 +18,58 @@ _NUMERIC_KEYS = ("cpu", "socket", "node", "thread", "pid")
 _HIDDEN_KEYS = ("spans", "restates")
 
 
-def key_array(name: str, values: Sequence[Any]) -> pa.Array:
+def _key_array(name: str, values: Sequence[Any], repeats: int = 1) -> pa.Array:
     present = [value for value in values if value is not None]
     if all(isinstance(value, int) for value in present) and (present or name in _NUMERIC_KEYS):
-        return pa.array(values, pa.int64())
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
+        numbers = np.array([value or 0 for value in values], np.int64)
+        return number_array(np.tile(numbers, repeats), np.tile([one is not None for one in values], repeats))
+    return text_array([None if value is None else str(value) for value in values], repeats)
+
+
+def _table(columns: dict[str, pa.Array]) -> pa.Table:
+    return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
 
 def totals_table(totals: Totals) -> pa.Table:
-    def column(name: str, kind: pa.DataType) -> pa.Array:
-        return pa.array([row[name] for row in totals.rows], kind)
+    def texts(*names: str) -> dict[str, pa.Array]:
+        return {name: text_array([row[name] for row in totals.rows]) for name in names}
 
-    columns = {"name": column("name", pa.string())}
-    columns |= {name: column(name, pa.float64()) for name in ("value", "low", "high", "coverage")}
-    columns["unit"] = column("unit", pa.string())
-    columns |= {name: key_array(name, [row[name] for row in totals.rows]) for name in totals.keys}
-    columns["quality"] = column("quality", pa.string())
-    columns |= {name: column(name, pa.int64()) for name in ("parts", "skew_ns")}
-    return pa.table(columns | {"note": column("note", pa.string())})
+    def numbers(dtype: type, *names: str) -> dict[str, pa.Array]:
+        return {name: number_array(np.array([row[name] for row in totals.rows], dtype)) for name in names}
+
+    columns = texts("name") | numbers(float, "value", "low", "high", "coverage") | texts("unit")
+    columns |= {name: _key_array(name, [row[name] for row in totals.rows]) for name in totals.keys}
+    return _table(columns | texts("quality") | numbers(np.int64, "parts", "skew_ns") | texts("note"))
 
 
 def timeline_table(buckets: Buckets, *, dictionary: bool = False) -> pa.Table:
     """A row per bucket and series, in time order. With `dictionary`, text columns are dictionary-encoded."""
     rows, groups = np.array(buckets.series, np.int64).reshape(-1, 2).T
+    count = len(buckets.time_ns)
 
     def numbers(values: Any) -> pa.Array:
-        return pa.array(values[rows, groups].T.ravel(), pa.float64(), from_pandas=True)
+        return number_array(values[rows, groups].T.ravel())
 
-    def labels(choices: pa.Array, indexes: Any) -> pa.Array:
-        repeated = np.tile(indexes.astype(np.int32), len(buckets.time_ns))
-        if dictionary and choices.type == pa.string():
-            encoded = choices.dictionary_encode()
+    def labels(name: str, choices: Sequence[Any], indexes: Any) -> pa.Array:
+        if dictionary and (every := _key_array(name, choices)).type == pa.string():
+            encoded = every.dictionary_encode()
+            repeated = number_array(np.tile(indexes.astype(np.int32), count))
             return pa.DictionaryArray.from_arrays(encoded.indices.take(repeated), encoded.dictionary)
-        return choices.take(repeated)
+        return _key_array(name, [choices[index] for index in indexes.tolist()], count)
 
     values = buckets.values
     value = numbers(values.value)
-    columns = {"time_ns": pa.array(buckets.time_ns.repeat(len(rows)), pa.int64())}
-    columns |= {"name": labels(pa.array(buckets.names, pa.string()), rows), "value": value}
-    columns["coverage"] = numbers(values.coverage)
+    columns = {"time_ns": number_array(buckets.time_ns.repeat(len(rows)))}
+    columns |= {
+        "name": labels("name", buckets.names, rows),
+        "value": value,
+        "coverage": numbers(values.coverage),
+    }
     for position, name in enumerate(buckets.key_names):
-        columns[name] = labels(key_array(name, [key[position] for key in buckets.keys]), groups)
+        columns[name] = labels(name, [key[position] for key in buckets.keys], groups)
     for name, bound in (("low", values.low), ("high", values.high)):
         columns[name] = value if bound is values.value else numbers(bound)
-    return pa.table(columns)
+    return _table(columns)
 
 
 class SliceTables:
@@ -72,7 +81,7 @@ class SliceTables:
         self._restates = np.array(["restates" in keys for keys in layout.channels], bool)
         names = dict.fromkeys(["pmu", "cpu", *(name for keys in layout.channels for name in keys)])
         self._keys = {
-            name: key_array(name, [keys.get(name) for keys in layout.channels])
+            name: _key_array(name, [keys.get(name) for keys in layout.channels])
             for name in names
             if name not in _HIDDEN_KEYS
         }

@@ -24,6 +24,7 @@ MOST_CELLS = 250_000_000
 # Each set's track has these rows of times, then its events' observed counts. A second track holds estimates.
 _TOUCHED, _ENABLED, _RUNNING, _COUNTS = range(4)
 _Track = tuple[tuple[int, ...], bool]
+_FEWEST_VALUES_CUT = 2000  # per channel; with fewer, a loop over the channels costs more than it saves
 _FEWEST_VALUES_SPREAD = 1 << 13  # below this, NumPy's cost per call outweighs the work
 
 
@@ -121,7 +122,21 @@ class Timeline:
             self._widen()
         if fill is None:
             times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
-            self._queue((estimated.events, False), groups, start, end, times, block.values)
+            firsts = run_starts(block.channel)
+            overlaps = np.count_nonzero((start[1:] < end[:-1]) & (block.channel[1:] == block.channel[:-1]))
+            is_fine = int(end[-1] - start[firsts[-1]]) * 16 > self.width_ns * (len(block) - firsts[-1])
+            if is_fine and not overlaps and block.values.size >= _FEWEST_VALUES_CUT * len(firsts):
+                for own in map(slice, firsts, [*firsts[1:], len(block)]):
+                    self._cut(
+                        estimated.events,
+                        groups[own.start],
+                        start[own],
+                        end[own],
+                        times[:, own],
+                        block.values[:, own],
+                    )
+            else:
+                self._queue((estimated.events, False), groups, start, end, times, block.values)
         elif self._most_buckets:  # an outline shows only values, so the estimates simply join the counts
             values, known_ns = block.values.astype(float), block.running_ns.astype(float)
             values[:, fill.rows] += fill.values
@@ -130,6 +145,24 @@ class Timeline:
             self._queue((estimated.events, False), groups, start, end, times, values)
         else:
             self._add_partial(estimated.events, block, fill, groups, start, end)
+
+    def _cut(
+        self, events: tuple[int, ...], group: int, start: Ints, end: Ints, times: Ints, values: NDArray[Any]
+    ) -> None:
+        """One channel's slices, which follow one another. Where most cross an edge, cut their running sums."""
+        if group == IGNORED:
+            return
+        first = max(start[0] // self.width_ns, self._first)
+        last = max((end[-1] - 1) // self.width_ns, first)
+        room = self._room((events, False), len(times) + len(values), last + 1 - self._first)
+        edges = np.arange(first + 1, last + 1) * self.width_ns
+        crossing = np.searchsorted(end, edges, side="right")
+        beyond = np.minimum((end[crossing] - edges) / times[_TOUCHED, crossing], 1)
+        cells = room[:, group, first - self._first : last + 1 - self._first]
+        cells[:_COUNTS] += _between_edges(times, crossing, beyond)
+        fired = np.flatnonzero(values.any(axis=1))  # of hundreds of events, most are idle
+        rows = slice(None) if len(fired) == len(values) else fired
+        cells[_COUNTS:][rows] += _between_edges(values[rows], crossing, beyond)
 
     def _add_partial(
         self, events: tuple[int, ...], block: Slices, fill: Fill, groups: Ints, start: Ints, end: Ints
@@ -295,3 +328,15 @@ class Timeline:
             tally,
             Evaluator(list(layout.events), list(self._metrics), channels),
         )
+
+
+def _between_edges(amounts: NDArray[Any], crossing: Ints, beyond: Floats) -> Floats:
+    """Each row's amount between one edge and the next, given the slice at each edge and its share beyond it."""
+    moved = amounts.take(crossing, axis=1) * beyond
+    if amounts.dtype.kind == "i":  # whole counts stay whole
+        np.rint(moved, out=moved)
+    running = amounts.cumsum(axis=1)
+    before = np.zeros((len(amounts), len(crossing) + 2))
+    np.subtract(running.take(crossing, axis=1), moved, out=before[:, 1:-1])
+    before[:, -1] = running[:, -1]
+    return before[:, 1:] - before[:, :-1]

@@ -41,7 +41,11 @@ class Outlet:
     """
 
     def __init__(self, layout: Layout, members: CounterSet, places: Sequence[Place]) -> None:
-        self.levels = np.array([layout.events[member.event].level for member in members])
+        # A GPU's frequency is a level that is found from the difference of two readings.
+        self.levels = np.array(
+            [layout.events[one.event].level and not one.encoding.gpu_frequency for one in members]
+        )
+        self._per_second = np.array([member.encoding.gpu_frequency == "i915" for member in members])
         rows_of: dict[str, list[int]] = {}
         for row, member in enumerate(members):
             rows_of.setdefault(member.encoding.pmu.name, []).append(row)
@@ -53,6 +57,9 @@ class Outlet:
             self._parts.append((set_id, channels, rows if len(rows_of) > 1 else slice(None)))
 
     def publish(self, block: Slices) -> list[Slices]:
+        if self._per_second.any():
+            seconds = np.where(self._per_second[:, None], np.maximum(block.running_ns, 1) / 1e9, 1)
+            block = replace(block, values=block.values / seconds)
         return [
             replace(
                 block, set_id=set_id, channel=channels[block.channel], values=block.values[rows]

@@ -64,6 +64,8 @@ def prepare(request: Request) -> Prepared:
         if request.wishes.engine in devices.ENGINE_MODULES
         else request.wishes
     )
+    if request.in_regions and any(one.gpu_frequency for event in events for one in event.encodings):
+        raise EventError("A GPU's frequency cannot be counted in regions. Use `pmuscope record`.")
     places = Places(request.target, resolver.pmus)
     places.check()
     notes: list[str] = []

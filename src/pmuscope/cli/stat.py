@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from pmuscope.analysis.coalescing import coalesced
+from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.grouping import parse_by
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for
 from pmuscope.analysis.summary import Summary
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             quiet = session.command is None  # a command's own output would tear the line
             total_ns = args.duration and args.duration * args.repeat
             with run_progress("Counted for", session.health, total_ns, shown=quiet) as update:
-                summary.add(coalesced(_each_block(session, update), _LONGEST_WAIT_NS))
+                summary.add(Coalescer(_LONGEST_WAIT_NS).finish(_each_block(session, update)))
         status = session.finish()
         if isinstance(summary, RepeatedSummary):
             totals = summary.mean_totals(session.health, args.by)
@@ -101,6 +101,7 @@ def _print_intervals(
             if rotates or uses_rings or prepared.devices
             else 0
         )
+        lag_ns += FLUSH_NS // 2 * bool(prepared.devices)  # devices hand over their samples in batches
         count = timeline.pending(None if health.complete else health.duration_ns - lag_ns)
         if count or (health.complete and is_first):
             buckets = timeline.take(count)

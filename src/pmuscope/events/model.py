@@ -23,6 +23,13 @@ class Encoding:
     fixed: bool = False  # a dedicated counter may hold it
     leads: bool = False  # it works only as the leader of its group
 
+    @property
+    def gpu_frequency(self) -> str | None:
+        """The driver, if this is a GPU's frequency: i915 counts MHz-seconds, and xe adds the MHz at each read."""
+        codes = {"i915": (0xF_FFFF_FFFF, 0x100000, 0x100001), "xe": (0xFFF, 4, 5)}
+        mask, *frequencies = codes.get(self.pmu.family, (0,))
+        return self.pmu.family if self.config & mask in frequencies else None
+
     def attr_fields(self) -> dict[str, int]:
         names = ("type", "config", "config1", "config2", "config3", "bp_type")
         return {name: getattr(self, name) for name in names} | dict.fromkeys(sorted(self.flags), 1)

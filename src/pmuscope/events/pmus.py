@@ -61,7 +61,7 @@ class Pmu:
 
     def cpu_list(self, file: str) -> tuple[int, ...] | None:
         """A list of CPUs as it is now: drivers move their units when CPUs come and go."""
-        return self.sysfs.cpus(PMU_DIRECTORY, self.name, file)
+        return _cpu_list(self.sysfs, self.name, file)
 
     def path(self, *parts: str) -> str:
         return self.sysfs.path(PMU_DIRECTORY, self.name, *parts)
@@ -141,6 +141,14 @@ class Pmu:
             ) from None
 
 
+def _cpu_list(sysfs: Sysfs, pmu: str, file: str) -> tuple[int, ...] | None:
+    if file == "cpumask" and pmu.startswith(
+        "amdgpu_"
+    ):  # it has none, and every CPU would read the same counter
+        return sysfs.online_cpus()[:1]
+    return sysfs.cpus(PMU_DIRECTORY, pmu, file)
+
+
 class Pmus:
     """Every PMU of one machine."""
 
@@ -150,7 +158,7 @@ class Pmus:
         for name in sysfs.names(PMU_DIRECTORY):
             type_text = sysfs.read(PMU_DIRECTORY, name, "type") or ""
             if type_text.isdecimal():
-                cpus, cpumask = (sysfs.cpus(PMU_DIRECTORY, name, file) for file in ("cpus", "cpumask"))
+                cpus, cpumask = (_cpu_list(sysfs, name, file) for file in ("cpus", "cpumask"))
                 self.by_name[name] = Pmu(name, int(type_text), sysfs, cpus, cpumask)
         self.cores = [pmu for pmu in self.by_name.values() if pmu.is_core]
         # Containers may hide sysfs, but these three have fixed numbers.

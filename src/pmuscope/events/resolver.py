@@ -195,6 +195,8 @@ class Resolver:
                 return self._generic(name, event_type, config, units)
         encoded = [self._encode(pmu, terms) for pmu in units]
         alias = encoded[0][1]
+        if encoded[0][0].gpu_frequency:
+            alias = replace(alias, unit="MHz", level=True)
         return Event(name, tuple(encoding for encoding, _ in encoded), alias.unit, alias.scale, alias.level)
 
     def _encode(self, pmu: Pmu, terms: Terms) -> tuple[Encoding, Alias]:

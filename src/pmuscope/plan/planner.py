@@ -90,6 +90,8 @@ def spare_cpus(plan: Plan, spared: frozenset[int]) -> None:
 def _choose_engine(
     rotation: Rotation, plan: Plan, wishes: Wishes, switched_places: int, shortest_timer_ns: int
 ) -> tuple[EngineName, str]:
+    if any(member.encoding.gpu_frequency == "xe" for members in rotation.sets for member in members):
+        return "switch", "xe gives its frequency only at the moment of each read"
     if not (rotation.rotates or wishes.resolution_ns or wishes.slice_ns or wishes.engine):
         return "read", "only totals are wanted and nothing rotates"
     obstacle = None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pmuscope.errors import FormatError
 from pmuscope.files import Path
+from pmuscope.recording.arrays import list_array, number_array
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.metadata import LayoutJournal, apply_update
 from pmuscope.recording.slices import Slices
@@ -43,10 +44,10 @@ class RecordingWriter:
         self.write([])
 
     def write(self, blocks: Sequence[Slices]) -> None:
-        sets = _array(np.array([block.set_id for block in blocks], np.int64))
+        sets = number_array(np.array([block.set_id for block in blocks], np.int64))
         encoded = [_encode(block) for block in blocks]
         lists = [
-            _list_array([parts[column] for parts in encoded], np.float64 if name == "reals" else np.int64)
+            list_array([parts[column] for parts in encoded], np.float64 if name == "reals" else np.int64)
             for column, name in enumerate(_SCHEMA.names[1:])
         ]
         update = json.dumps({"health": dataclasses.asdict(self._health), **self._journal.update()})
@@ -69,19 +70,6 @@ def _encode(block: Slices) -> list[NDArray[Any]]:
         *(block.gap_at_ns, block.gap_ns, block.flags),
         *((nothing, values) if values.dtype.kind == "f" else (values, nothing)),
     ]
-
-
-def _array(values: NDArray[Any]) -> pa.Array:
-    # pa.array() would import pandas, where that is installed, to ask whether this is a Series.
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
-
-
-def _list_array(parts: list[NDArray[Any]], dtype: type) -> pa.Array:
-    offsets = np.cumsum([0, *map(len, parts)], dtype=np.int32)
-    values = _array(np.concatenate([np.empty(0, dtype), *parts], dtype=dtype))
-    return pa.Array.from_buffers(
-        pa.list_(values.type), len(parts), [None, pa.py_buffer(offsets)], children=[values]
-    )
 
 
 class Recording:

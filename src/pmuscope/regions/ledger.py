@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.grouping import By
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.totals import Totals, compute_totals
@@ -46,7 +47,7 @@ class Ledger:
         self.distribution = Distribution(len(layout.events))
         self.listeners: list[Callable[[list[Slices]], None]] = []
         self._names, self._overhead = names, overhead
-        self._summary = Summary(layout)
+        self._summary, self._coalescer = Summary(layout), Coalescer()  # as for the file, so both agree
         self._slicers: dict[ThreadLog, Slicer] = {}
         self._writer: RecordingWriter | None = None
         self._write_error: PmuscopeError | None = None
@@ -123,7 +124,7 @@ class Ledger:
     def _add(self, blocks: list[Slices]) -> None:
         self.health.duration_ns = time.monotonic_ns() - self.layout.start_ns
         if blocks:
-            self._summary.add(blocks)
+            self._summary.add(self._coalescer.add(blocks))
             for listener in self.listeners:
                 listener(blocks)
             self._write(blocks)
@@ -162,7 +163,8 @@ class Ledger:
             summary = copy.deepcopy(
                 self._summary, {id(self.layout): replace(self.layout, events=[*events, shown])}
             )
-            summary.add(block for slicer in self._slicers.values() for block in slicer.remainders())
+            remainders = (block for slicer in self._slicers.values() for block in slicer.remainders())
+            summary.add(copy.deepcopy(self._coalescer).finish(remainders))
             return compute_totals(summary.sums, self.health, by)
 
     def has_seen_every_set(self) -> bool:
