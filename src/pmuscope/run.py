@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.estimate import Estimator
-from pmuscope.analysis.grouping import By, Grouping
+from pmuscope.analysis.grouping import THREAD_KEYS, By, Grouping, parse_by
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for, timed
 from pmuscope.analysis.summary import Summary
+from pmuscope.analysis.sums import Sums
 from pmuscope.analysis.timeline import Buckets, Timeline
-from pmuscope.analysis.totals import Sums, Totals, compute_totals
+from pmuscope.analysis.totals import Totals, compute_totals
 from pmuscope.durations import MS, parse_duration
-from pmuscope.recording.layout import Health, Layout, Source
+from pmuscope.recording.layout import Health, Layout, Source, SplitsOnRequest
 from pmuscope.recording.slices import Slices
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class Run:
 
     def total_rows(self, by: By = None) -> Totals:
         """As `totals`, in plain Python values."""
+        self._prepare_for(by)
         sums, health = self._read_once(), self.source.health
         return self._repeats.mean_totals(health, by) if self._repeats else compute_totals(sums, health, by)
 
@@ -113,6 +115,7 @@ class Run:
 
     def outline(self, by: By = None) -> Timeline:
         """A timeline of a few dozen buckets. Asked for first, it is made in the same pass as the totals."""
+        self._prepare_for(by)
         summary = summary_for(self.source.layout)
         outline = summary.add_outline(by)
         self._read(summary)
@@ -120,6 +123,7 @@ class Run:
 
     def buckets(self, width_ns: int, by: By = None, *, held_at_once: bool = False) -> Iterator[Buckets]:
         """The timeline in consecutive stretches, at least one, each as soon as no later block can touch it."""
+        self._prepare_for(by)
         sums, layout = self._read_once(), self.source.layout
         grouping = Grouping(layout, by, final=True)
         grouping.of_channels()
@@ -144,6 +148,13 @@ class Run:
             summed_blocks(width_ns) if summed_blocks else Coalescer().finish(self.source.blocks())
         )
         return blocks
+
+    def _prepare_for(self, by: By) -> None:
+        source = self.source
+        if not isinstance(source, SplitsOnRequest) or source.split_by_thread:
+            return
+        if not THREAD_KEYS.isdisjoint(parse_by(by, source.layout)):
+            source.split_by_thread, self._sums = True, None
 
     def _read_once(self) -> Sums:
         return self._sums or self._read(summary_for(self.source.layout))

@@ -26,6 +26,15 @@ def test_intervals_add_up_live_and_from_a_file(known, tmp_path):
         assert sum(row["value"] for row in report["timeline"]) == report["totals"][0]["value"] == 50_000
 
 
+def test_a_report_can_be_narrowed(tmp_path):
+    pmuscope("record", "-e", "task-clock,minor-faults,alignment-faults", "sleep", "0.1", cwd=tmp_path)
+    report = pmuscope_json("report", "-I", 50, "--only", "*-faults", "--nonzero", cwd=tmp_path)
+    assert {row["name"] for row in report["totals"] + report["timeline"]} == {"minor-faults"}
+    assert (
+        "Did you mean task-clock?" in pmuscope("report", "--only", "task-clok", cwd=tmp_path, status=2).stderr
+    )
+
+
 def test_stat_arms_no_timer_for_totals():
     health = pmuscope_json("stat", "sleep", "0.2")["health"]
     assert health["slice_ns"] is None

@@ -8,6 +8,7 @@ from support import pmuscope_json, shared_data
 
 import pmuscope
 from pmuscope.formats import pmcu
+from pmuscope.recording.layout import HeldSource
 
 MS = 1_000_000
 
@@ -227,3 +228,22 @@ def test_a_machine_without_the_unit_says_so(tmp_path):
         "no hisi_pmcu PMU"
         in command("plan", "--engine", "pmcu", "--sysfs", tmp_path, "-e", "r11", status=2).stderr
     )
+
+
+def test_a_large_stream_is_split_by_thread_only_on_request(raw, monkeypatch):
+    data = random_stream()[0]
+    expected = raw(data).totals(by="pid"), raw(data).timeline("9ms", by="pid")
+    monkeypatch.setattr(pmcu, "ALWAYS_SPLIT_BYTES", 0)
+    run = raw(data)
+    assert len(run.layout.channels) == 24
+    assert (run.totals(by="pid"), raw(data).timeline("9ms", by="pid")) == expected
+
+
+def test_even_turns_get_the_estimates_of_any_others(raw, monkeypatch):
+    monkeypatch.setattr(pmcu, "WINDOW_BYTES", 30_000)
+    run = raw(random_stream(samples=30)[0])
+    blocks = [block.take(np.arange(len(block))) for block in run.source.blocks()]  # with no constant columns
+    plain = pmuscope.Run(HeldSource(run.layout, run.health, blocks))
+    for ours, theirs in ((run.totals("cpu"), plain.totals("cpu")), (run.timeline(4), plain.timeline(4))):
+        for column in ("value", "low", "high", "coverage"):
+            assert ours[column].to_pylist() == pytest.approx(theirs[column].to_pylist(), rel=1e-9)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,43 @@ class Fill:
 
 
 @dataclass
+class EvenTurns:
+    """The estimates for a block whose channels have equally many slices, each the same gap and then the same turn.
+
+    A device that keeps time itself gives millions of these, and their totals need far less than a Fill.
+    """
+
+    gap_ns: int
+    turn_ns: int
+    pairs: Floats  # [event, channel, slice]: the count before the gap plus the count after it
+    steps: Floats  # and the one less the other
+
+    @property
+    def per_pair(self) -> float:
+        return self.gap_ns / (2 * self.turn_ns)
+
+    @property
+    def variance_per_squared_step(self) -> float:
+        return self.gap_ns * (self.gap_ns + self.turn_ns) / (2 * self.turn_ns**2)
+
+    def as_fill(self) -> Fill:
+        pairs, steps = (one.reshape(len(one), -1) for one in (self.pairs, self.steps))
+        gaps, paired = np.full(pairs.shape[1], float(self.gap_ns)), np.ones(pairs.shape[1], bool)
+        values, variance = pairs * self.per_pair, steps**2 * self.variance_per_squared_step
+        return Fill(np.arange(len(gaps)), gaps, values, variance, paired, ~paired, gaps)
+
+
+@dataclass
 class Estimated:
     """A block whose values all add up: a level is multiplied by its running time."""
 
     events: tuple[int, ...]
     block: Slices
-    fill: Fill | None
+    estimates: Fill | EvenTurns | None
+
+    @cached_property
+    def fill(self) -> Fill | None:
+        return self.estimates.as_fill() if isinstance(self.estimates, EvenTurns) else self.estimates
 
 
 def grown(array: NDArray[Any], size: int, axis: int = -1) -> NDArray[Any]:
@@ -89,7 +121,9 @@ class _Memory:
         self._switch_time = _SwitchTime(events)
         self._whole: Slices | None = None
 
-    def fill(self, block: Slices) -> Fill | None:
+    def fill(self, block: Slices) -> Fill | EvenTurns | None:
+        if even := self._even_turns(block):
+            return even
         unobserved = block.enabled_ns - block.running_ns
         if not unobserved.any():
             self._whole = block  # most sets never need an estimate, so its sums wait until one does
@@ -98,6 +132,30 @@ class _Memory:
             self._estimate(self._whole, np.zeros(len(self._whole)))
             self._whole = None
         return self._estimate(block, np.where(block.flags & Flag.OFFLINE.value, 0.0, unobserved))
+
+    def _even_turns(self, block: Slices) -> EvenTurns | None:
+        columns = (block.enabled_ns, block.running_ns, block.gap_ns, block.gap_at_ns, block.flags)
+        if self._whole or any(column.strides[0] for column in columns):  # a stride of 0 marks a constant
+            return None
+        enabled, turn, placed, gap_at, flags = (int(column[0]) for column in columns)
+        count = int(block.channel.searchsorted(block.channel[0], "right"))
+        channels = block.channel[::count]
+        if gap_at or flags or min(enabled - turn, turn, placed) <= 0 or channels[-1] >= len(self._running):
+            return None
+        if (
+            not np.array_equal(channels, block.channel[count - 1 :: count])
+            or (channels[1:] == channels[:-1]).any()
+        ):
+            return None
+        if (self._running[channels] != turn).any() or self._stretch[channels].any():
+            return None
+        counts = block.values.astype(float, order="C").reshape(len(block.values), len(channels), count)
+        before, results = self._counts[:, channels], np.empty((2, *counts.shape))
+        for combine, result in zip((np.add, np.subtract), results, strict=True):
+            combine(counts.ravel()[1:], counts.ravel()[:-1], out=result.ravel()[1:])
+            combine(counts[..., 0], before, out=result[..., 0])
+        self._counts[:, channels] = counts[..., -1]
+        return EvenTurns(enabled - turn, turn, *results)
 
     def _estimate(self, block: Slices, unobserved: Floats) -> Fill:
         size = int(block.channel[-1]) + 1

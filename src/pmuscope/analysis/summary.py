@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from pmuscope.analysis.estimate import Estimator
 from pmuscope.analysis.grouping import By, Grouping
+from pmuscope.analysis.sums import Sums
 from pmuscope.analysis.timeline import Timeline
-from pmuscope.analysis.totals import Sums
 from pmuscope.durations import US
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Slices

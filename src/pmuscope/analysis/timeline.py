@@ -14,7 +14,7 @@ from pmuscope.analysis.estimate import Estimated, Fill, grown
 from pmuscope.analysis.grouping import IGNORED, Grouping
 from pmuscope.analysis.intervals import interval
 from pmuscope.analysis.metrics import Metric, Values, with_metrics
-from pmuscope.analysis.totals import Sums
+from pmuscope.analysis.sums import Sums
 from pmuscope.durations import SECOND, format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.recording.layout import EventInfo

@@ -2,163 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pmuscope.analysis.estimate import Estimated, Fill, grown
 from pmuscope.analysis.grouping import IGNORED, By, Grouping
 from pmuscope.analysis.intervals import interval
 from pmuscope.analysis.metrics import Metric, Values, with_metrics
+from pmuscope.analysis.sums import Sums, reduce_at
 from pmuscope.durations import SECOND
 from pmuscope.recording.layout import Health, Layout
-from pmuscope.recording.slices import Flag, Floats, Ints, run_starts
+from pmuscope.recording.slices import Floats, Ints
 
 _FEWEST_PAIRS = 4  # of neighbouring observations, for a closed interval
-_PER_EVENT = ("count", "fill", "variance", "burst")
-_PER_CHANNEL = (
-    "slices",
-    "enabled",
-    "running",
-    "offline",
-    "suspect",
-    "blind",
-    "pairs",
-    "paired",
-    "unpaired",
-    "stretch",
-    "first",
-    "last",
-)
 _USUAL = 4  # times the mean length of an unobserved stretch
-_SATURATED = 2
 _NOTABLY_HELD_UP = 1.5
-
-
-class Sums:
-    """What the totals need to know of every slice so far, per set and channel."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._sets: dict[tuple[int, ...], dict[str, Floats]] = {}
-
-    def add(self, estimated: Estimated) -> None:
-        block = estimated.block
-        sums = self._sums_of(estimated.events, int(block.channel[-1]) + 1)
-        firsts = run_starts(block.channel)
-        channels, lasts = block.channel[firsts], np.append(firsts[1:], len(block)) - 1
-        sums["first"][channels] = np.where(
-            sums["slices"][channels] > 0,
-            sums["first"][channels],
-            block.start_ns[firsts] - self.layout.start_ns,
-        )
-        sums["last"][channels] = block.end_ns[lasts] - self.layout.start_ns
-        sums["slices"][channels] += lasts - firsts + 1
-        columns = {"count": block.values, "enabled": block.enabled_ns, "running": block.running_ns}
-        if block.flags.any():
-            columns["offline"] = (block.enabled_ns - block.running_ns) * (
-                block.flags & Flag.OFFLINE.value > 0
-            )
-            columns["suspect"] = block.flags & Flag.SUSPECT.value
-        for name, column in columns.items():
-            sums[name][..., channels] += np.add.reduceat(column, firsts, axis=-1)
-        if estimated.fill and len(estimated.fill.rows):
-            _add_fill(sums, estimated.fill, block.channel[estimated.fill.rows])
-
-    def _sums_of(self, events: tuple[int, ...], channels: int) -> dict[str, Floats]:
-        if events not in self._sets:
-            self._sets[events] = {name: np.zeros((len(events), 0)) for name in _PER_EVENT}
-            self._sets[events] |= {name: np.zeros(0) for name in _PER_CHANNEL}
-        sums = self._sets[events]
-        if len(sums["slices"]) < channels:
-            sums.update({name: grown(array, channels) for name, array in sums.items()})
-        return sums
-
-    def channels_by_group(self, grouping: Grouping) -> list[dict[int, set[int]]]:
-        """For each group, the channels on which each event has slices."""
-        groups = grouping.of_channels().tolist()
-        found: list[dict[int, set[int]]] = [defaultdict(set) for _ in grouping.keys]
-        for events, sums in self._sets.items():
-            for channel in np.flatnonzero(sums["slices"]).tolist():
-                for event in events if groups[channel] != IGNORED else ():
-                    found[groups[channel]][event].add(channel)
-        return found
-
-    def parts(self) -> dict[str, Any]:
-        """Flat columns with an entry for each event on each of its channels."""
-        columns: dict[str, list[Any]] = defaultdict(list)
-        speedups = self._speedups()
-        for events, sums in self._sets.items():
-            channels = np.flatnonzero(sums["slices"])
-            columns["key"].append((np.c_[list(events)] << 32 | channels).ravel())
-            for name, array in (sums | {"speedup": speedups[events]}).items():
-                columns[name].append(
-                    np.broadcast_to(array[..., channels], (len(events), len(channels))).ravel()
-                )
-        keys, entry = np.unique(np.concatenate([np.zeros(0, np.int64), *columns["key"]]), return_inverse=True)
-        parts: dict[str, Any] = {"event": keys >> 32, "channel": keys & 0xFFFF_FFFF}
-        for name in (*_PER_EVENT, *_PER_CHANNEL, "speedup"):  # an event may have been in more than one set
-            combine = (
-                np.minimum
-                if name == "first"
-                else np.maximum
-                if name in ("burst", "stretch", "last", "speedup")
-                else np.add
-            )
-            parts[name] = _reduce(combine, entry, np.concatenate([np.zeros(0), *columns[name]]), len(keys))
-        return parts
-
-    def _speedups(self) -> dict[tuple[int, ...], Floats]:
-        """For each set and channel, by what factor the program's speed may have differed while the other sets were on.
-
-        Counting a tracepoint or watchpoint holds the program up, so it is slower while its busy events are watched.
-        """
-        size = max((len(sums["slices"]) for sums in self._sets.values()), default=0)
-        rotated = [
-            events
-            for events, sums in self._sets.items()
-            if any(self.layout.events[event].hit_cost_ns for event in events)
-            and (sums["running"] < sums["enabled"]).any()
-        ]
-        held_up, running = np.zeros((2, len(rotated), size))
-        for row, events in enumerate(rotated):
-            sums = self._sets[events]
-            costs_ns = np.array([self.layout.events[event].hit_cost_ns for event in events], float)
-            held_up[row, : len(sums["slices"])] = costs_ns @ sums["count"]
-            running[row, : len(sums["slices"])] = sums["running"]
-        with np.errstate(all="ignore"):
-            own = np.nan_to_num(held_up / running)
-            others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
-        # A program that does little but trap shows the same rate of hits whatever its true one.
-        ratios = dict(zip(rotated, 1 + abs(own - others) + np.maximum(own - _SATURATED, 0), strict=True))
-        return {
-            events: ratios.get(events, np.ones(size))[: len(sums["slices"])]
-            for events, sums in self._sets.items()
-        }
-
-
-def _add_fill(sums: dict[str, Floats], fill: Fill, channel: Ints) -> None:
-    firsts = run_starts(channel)
-    channels, weight = channel[firsts], fill.unobserved_ns * fill.stretch_ns
-    added = {"fill": fill.values, "variance": fill.variance, "blind": fill.unobserved_ns * fill.blind}
-    added |= {"pairs": fill.paired * fill.unobserved_ns / fill.stretch_ns, "paired": weight * fill.paired}
-    added["unpaired"] = weight * ~(fill.paired | fill.blind)
-    for name, column in added.items():
-        sums[name][..., channels] += np.add.reduceat(column, firsts, axis=-1)
-    for name, column in (("burst", fill.values), ("stretch", fill.stretch_ns)):
-        sums[name][..., channels] = np.maximum(
-            sums[name][..., channels], np.maximum.reduceat(column, firsts, axis=-1)
-        )
-
-
-def _reduce(combine: np.ufunc, cells: Ints, values: Floats, size: int) -> Floats:
-    result = np.zeros(size)
-    if combine is not np.add:
-        result[cells] = values
-    combine.at(result, cells, values)
-    return result
 
 
 @dataclass
@@ -182,7 +41,7 @@ def compute_totals(sums: Sums, health: Health, by: By = None) -> Totals:
     cells = parts["event"] * shape[1] + groups[parts["channel"]]
 
     def combined(values: Floats, combine: np.ufunc = np.add) -> Floats:
-        return _reduce(combine, cells, values, shape[0] * shape[1]).reshape(shape)
+        return reduce_at(combine, cells, values, shape[0] * shape[1]).reshape(shape)
 
     events = _estimate(parts, combined, layout, health)
     metrics = [Metric(info, layout) for info in layout.metrics]

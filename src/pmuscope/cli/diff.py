@@ -7,11 +7,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from pmuscope.analysis.compare import Change, Side, compare, gate, side_of
+from pmuscope.analysis.compare import Side, compare, gate, side_of
 from pmuscope.analysis.grouping import parse_by
+from pmuscope.analysis.selection import chosen_names
 from pmuscope.cli import options
-from pmuscope.errors import PmuscopeError, suggestion
-from pmuscope.events.listing import matches
+from pmuscope.errors import PmuscopeError
 from pmuscope.loading import FORMATS, load
 from pmuscope.run import Run
 from pmuscope.views.diff import Comparison, comparison_json, format_comparison, format_share
@@ -26,13 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("after", metavar="B", help="what to compare with it")
     options.add_by(parser)
     options.add_metrics(parser)
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="only this event or metric, or those of a glob",
-    )
+    options.add_only(parser)
     parser.add_argument("--per-second", action="store_true", help="compare rates, for runs of unlike length")
     for option, change in (("--fail-above", "rise"), ("--fail-below", "fall")):
         parser.add_argument(
@@ -62,7 +56,9 @@ def run(args: argparse.Namespace) -> int:
     for result in results if args.metrics else ():
         result.add_metrics(*args.metrics)
     sides = [side_of(one.layout, one.totals_of_runs(args.by), per_second=args.per_second) for one in results]
-    changes = _chosen(compare(*sides), args.only)
+    changes = compare(*sides)
+    wanted = chosen_names((change.name for change in changes), args.only)
+    changes = [change for change in changes if change.name in wanted]
     if not any(change.is_comparable for change in changes):
         raise PmuscopeError(
             f"{args.before} and {args.after} have no {'row' if args.by or args.only else 'event or metric'} "
@@ -81,19 +77,6 @@ def run(args: argparse.Namespace) -> int:
         options.tell(f"beyond the limit: {named}{more}")
         return _GATE_FAILED
     return 0
-
-
-def _chosen(changes: list[Change], patterns: Sequence[str]) -> list[Change]:
-    names = list(dict.fromkeys(change.name for change in changes))
-    wanted = set() if patterns else set(names)
-    for text in patterns:
-        for pattern in [text] if text in names else filter(None, text.split(",")):
-            is_glob = pattern not in names and any(character in pattern for character in "*?[")
-            found = {name for name in names if (matches(pattern, name) if is_glob else name == pattern)}
-            if not found:
-                raise PmuscopeError(f"Neither file has {pattern!r}.{suggestion(pattern, names)}")
-            wanted |= found
-    return [change for change in changes if change.name in wanted]
 
 
 def _notes(results: Sequence[Run], sides: Sequence[Side]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
+from pmuscope.analysis.selection import select_series, select_totals
 from pmuscope.cli import inputs, options
 from pmuscope.cli.output import create_text
 from pmuscope.views.json_output import JsonReport
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also print a timeline with buckets this wide",
     )
     options.add_metrics(parser)
+    options.add_only(parser)
+    parser.add_argument("--nonzero", action="store_true", help="leave out events whose total is 0")
     parser.add_argument("--html", metavar="OUT", help="write an interactive page, which works offline")
     inputs.add_format(parser)
     parser.add_argument(
@@ -51,9 +54,11 @@ def run(args: argparse.Namespace) -> int:
     outline = None if report or args.interval else results.outline(args.by)
     if args.metrics:
         results.add_metrics(*args.metrics)
-    totals = results.total_rows(args.by)
+    totals = select_totals(results.total_rows(args.by), args.only, nonzero=args.nonzero)
     if args.interval:
         for number, buckets in enumerate(results.buckets(args.interval, args.by)):
+            if args.only or args.nonzero:
+                buckets = select_series(buckets, totals)
             sys.stdout.write(
                 report.timeline(buckets) if report else format_buckets(buckets, header=number == 0)
             )

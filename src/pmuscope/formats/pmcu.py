@@ -27,6 +27,7 @@ from pmuscope.recording.layout import EventInfo, Health, Layout
 from pmuscope.recording.slices import Slices, run_starts
 
 WINDOW_BYTES = 24 << 20
+ALWAYS_SPLIT_BYTES = 4 << 20  # a larger stream is split by thread only on request
 _MOST_STREAMS = 64
 
 
@@ -172,7 +173,7 @@ class PmcuSource:
 
     def __init__(self, streams: list[Stream], layout: Layout, health: Health) -> None:
         self.layout, self.health = layout, health
-        self.split_by_thread = True  # it doubles the work, so a reader that has no use for it may turn it off
+        self.split_by_thread = sum(one.size for one in streams) <= ALWAYS_SPLIT_BYTES
         self._event_ids: dict[tuple[str, int], int] = {}
         self._streams = [(one, one.header()) for one in streams]
         for one, header in self._streams:

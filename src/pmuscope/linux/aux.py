@@ -4,8 +4,7 @@ import errno
 import mmap
 import os
 
-from pmuscope.errors import AccessError
-from pmuscope.linux.ring import Ring, memory_fence, read_wrapped
+from pmuscope.linux.ring import Ring, map_shrinking, memory_fence, read_wrapped
 
 
 class AuxRing:
@@ -17,20 +16,16 @@ class AuxRing:
 
     def __init__(self, fd: int, ring: Ring, wanted_bytes: int, least_bytes: int = mmap.PAGESIZE) -> None:
         self._ring = ring
-        self.size = max(mmap.PAGESIZE, 1 << (max(wanted_bytes, least_bytes) - 1).bit_length())
         ring.page.aux_offset = mmap.PAGESIZE + ring.size
-        while True:
-            ring.page.aux_size = self.size
-            try:
-                # Writable, or the kernel takes it for snapshot mode and overwrites what is still unread.
-                self._map = mmap.mmap(fd, self.size, offset=ring.page.aux_offset)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EPERM, errno.ENOMEM):
-                    raise
-                self.size //= 2
-                if self.size < max(least_bytes, mmap.PAGESIZE):
-                    raise _refusal(error.errno, 2 * self.size) from None
+
+        def map_bytes(size: int) -> mmap.mmap:
+            self.size = ring.page.aux_size = size
+            # Writable, or the kernel takes it for snapshot mode and overwrites what is still unread.
+            return mmap.mmap(fd, size, offset=ring.page.aux_offset)
+
+        self._map = map_shrinking(
+            map_bytes, wanted_bytes, least_bytes, lambda code: _refusal(code, self.size)
+        )
 
     def drain(self) -> tuple[int, bytes]:
         """Take all that was written so far: the running byte count at its first byte, and the bytes."""
@@ -49,9 +44,9 @@ class AuxRing:
         self._map.close()
 
 
-def _refusal(code: int, size: int) -> AccessError:
+def _refusal(code: int, size: int) -> str:
     if code == errno.EPERM:
         fix = "Raise the locked-memory limit with `ulimit -l`, or run as root."
     else:  # the kernel reports any failure of the driver's setup_aux() as ENOMEM
         fix = "Memory is short, or the driver refused the event's settings: `dmesg` may say which."
-    return AccessError(f"The kernel refused an AUX buffer of {size >> 10:,} KiB ({os.strerror(code)}). {fix}")
+    return f"The kernel refused an AUX buffer of {size >> 10:,} KiB ({os.strerror(code)}). {fix}"

@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,20 +27,10 @@ class Ring:
     """The data ring of one event. It shrinks to what the locked-memory limit allows, down to `least_bytes`."""
 
     def __init__(self, fd: int, wanted_bytes: int, least_bytes: int = mmap.PAGESIZE) -> None:
-        self.size = max(mmap.PAGESIZE, 1 << (max(wanted_bytes, least_bytes) - 1).bit_length())
-        while True:
-            try:
-                self._map = mmap.mmap(fd, mmap.PAGESIZE + self.size)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EPERM, errno.ENOMEM):
-                    raise
-                self.size //= 2
-                if self.size < max(least_bytes, mmap.PAGESIZE):
-                    raise AccessError(
-                        f"The locked-memory limit leaves no room for a ring buffer ({os.strerror(error.errno)}). "
-                        "Raise it with `ulimit -l`, or stop other profilers run by this user."
-                    ) from None
+        self._map = map_shrinking(
+            lambda size: mmap.mmap(fd, mmap.PAGESIZE + size), wanted_bytes, least_bytes, _refusal
+        )
+        self.size = len(self._map) - mmap.PAGESIZE
         self.page = abi.PerfEventMmapPage.from_buffer(self._map)
 
     @classmethod
@@ -76,6 +67,30 @@ class Ring:
     def close(self) -> None:
         del self.page  # it pins the mapping
         self._map.close()
+
+
+def map_shrinking(
+    map_bytes: Callable[[int], mmap.mmap], wanted_bytes: int, least_bytes: int, refusal: Callable[[int], str]
+) -> mmap.mmap:
+    """Map a power of two bytes, halving until memory allows it. `refusal` words the last errno."""
+    least_bytes = max(least_bytes, mmap.PAGESIZE)
+    size = 1 << (max(wanted_bytes, least_bytes) - 1).bit_length()
+    while True:
+        try:
+            return map_bytes(size)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOMEM):
+                raise
+            size //= 2
+            if size < least_bytes:
+                raise AccessError(refusal(error.errno)) from None
+
+
+def _refusal(code: int) -> str:
+    return (
+        f"The locked-memory limit leaves no room for a ring buffer ({os.strerror(code)}). "
+        "Raise it with `ulimit -l`, or stop other profilers run by this user."
+    )
 
 
 def read_wrapped(memory: mmap.mmap, base: int, size: int, tail: int, head: int) -> bytes:

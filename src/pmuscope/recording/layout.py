@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from pmuscope.recording.slices import Slices
 
@@ -134,6 +134,13 @@ class Source(Protocol):
     health: Health
 
     def blocks(self) -> Iterator[Slices]: ...
+
+
+@runtime_checkable
+class SplitsOnRequest(Protocol):
+    """A source that restates its counts by thread only while this is set, because that is most of the work."""
+
+    split_by_thread: bool
 
 
 @dataclass
