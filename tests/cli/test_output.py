@@ -35,6 +35,11 @@ def test_a_report_can_be_narrowed(tmp_path):
     )
 
 
+def test_totals_can_be_sorted():
+    report = pmuscope_json("stat", "--sort", "-e", "alignment-faults,faults,task-clock", "true")
+    assert [row["name"] for row in report["totals"]] == ["task-clock", "faults", "alignment-faults"]
+
+
 def test_stat_arms_no_timer_for_totals():
     health = pmuscope_json("stat", "sleep", "0.2")["health"]
     assert health["slice_ns"] is None

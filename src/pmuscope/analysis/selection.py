@@ -25,13 +25,17 @@ def chosen_names(known: Iterable[str], patterns: Sequence[str]) -> set[str]:
     return wanted
 
 
-def select_totals(totals: Totals, patterns: Sequence[str], *, nonzero: bool = False) -> Totals:
+def select_totals(
+    totals: Totals, patterns: Sequence[str], *, nonzero: bool = False, largest_first: bool = False
+) -> Totals:
     names = chosen_names((row["name"] for row in totals.rows), patterns)
     kept = [
         at
         for at, row in enumerate(totals.rows)
         if row["name"] in names and not (nonzero and row["value"] == 0)
     ]
+    if largest_first:
+        kept.sort(key=lambda at: (totals.rows[at]["value"] is None, -(totals.rows[at]["value"] or 0)))
     return replace(totals, rows=[totals.rows[at] for at in kept], cells=[totals.cells[at] for at in kept])
 
 

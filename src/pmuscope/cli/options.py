@@ -115,6 +115,11 @@ def add_only(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_row_choices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nonzero", action="store_true", help="leave out rows whose total is 0")
+    parser.add_argument("--sort", action="store_true", help="put the largest totals first")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_metrics(parser)
     options.add_only(parser)
-    parser.add_argument("--nonzero", action="store_true", help="leave out events whose total is 0")
+    options.add_row_choices(parser)
     parser.add_argument("--html", metavar="OUT", help="write an interactive page, which works offline")
     inputs.add_format(parser)
     parser.add_argument(
@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
     outline = None if report or args.interval else results.outline(args.by)
     if args.metrics:
         results.add_metrics(*args.metrics)
-    totals = select_totals(results.total_rows(args.by), args.only, nonzero=args.nonzero)
+    totals = select_totals(
+        results.total_rows(args.by), args.only, nonzero=args.nonzero, largest_first=args.sort
+    )
     if args.interval:
         for number, buckets in enumerate(results.buckets(args.interval, args.by)):
             if args.only or args.nonzero:

@@ -11,6 +11,7 @@ from typing import TextIO
 from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.grouping import parse_by
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for
+from pmuscope.analysis.selection import select_totals
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.timeline import Timeline
 from pmuscope.analysis.totals import compute_totals
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_where(parser)
     options.add_repeat(parser)
     options.add_by(parser)
+    options.add_row_choices(parser)
     parser.add_argument(
         "-I", "--interval", type=options.duration("ms"), metavar="TIME", help="also print counts this often"
     )
@@ -65,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             totals = summary.mean_totals(session.health, args.by)
         else:
             totals = compute_totals(summary.sums, session.health, args.by)
+        totals = select_totals(totals, (), nonzero=args.nonzero, largest_first=args.sort)
         out.write(
             report.end(totals, session.health)
             if report
