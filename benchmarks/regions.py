@@ -135,7 +135,9 @@ def main():
     show("peak memory, from 0.2 to 2 million regions", f"+{memory_growth_mb(2_000_000):.1f} MB")
     compare("empty region, 4 events", bare_reads, FOUR_EVENTS)
     with tempfile.TemporaryDirectory() as directory:
-        compare("  also writing a file", bare_reads, FOUR_EVENTS, False, output=f"{directory}/run.pmu")
+        compare(
+            "  also writing a file", bare_reads, FOUR_EVENTS, has_target=False, output=f"{directory}/run.pmu"
+        )
     compare("empty region that switches, 24 events on 4 counters", bare_switches, MANY_EVENTS, counters=4)
     compare("empty region that switches, 24 watchpoints", bare_switches, WATCHPOINTS)
     with contextlib.suppress(pmuscope.AccessError):  # no core PMU
