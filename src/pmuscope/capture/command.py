@@ -1,6 +1,5 @@
 """The measured command: forked first, so that events can be attached before it executes."""
 
-import contextlib
 import errno
 import os
 import shutil
@@ -92,9 +91,22 @@ class Command:
         """End the command and its descendants if it is still running."""
         os.close(self._go)
         os.close(self._failure)
+        living = [] if self.has_ended() else [self.pid]
         for number in (signal.SIGTERM, signal.SIGKILL):
-            if not self.has_ended():
-                for pid in tasks.family_of(self.pid):
-                    with contextlib.suppress(OSError):
-                        os.kill(pid, number)
-                self.wait(_GRACE_SECONDS)
+            # A child that outlives its parent can no longer be found from it, so each is followed by itself.
+            living = [pid for pid in tasks.family_of(*living) if _signalled(pid, number)] if living else []
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while living and time.monotonic() < deadline:
+                time.sleep(0.002)
+                living = [pid for pid in living if self._lives(pid)]
+
+    def _lives(self, pid: int) -> bool:
+        return not self.has_ended() if pid == self.pid else tasks.has_running_threads(pid)
+
+
+def _signalled(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True

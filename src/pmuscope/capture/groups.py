@@ -28,7 +28,7 @@ class OpenError(AccessError):
     def __init__(self, code: int, subject: str, place: Place, fields: dict[str, int]) -> None:
         self.errno = code
         self.cause = access.cause(code, place.tid, not fields.get("exclude_kernel"))
-        super().__init__(f"Cannot count {subject} ({errno.errorcode[code]}): {self.cause}")
+        super().__init__(f"Cannot count {subject} ({access.error_name(code)}): {self.cause}")
 
 
 def open_event(fields: dict[str, int], place: Place, subject: str, group_fd: int = -1) -> int:

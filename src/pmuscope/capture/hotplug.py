@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from time import monotonic_ns
 
 from pmuscope.capture.groups import DUMMY, Group, OpenError, times_of
+from pmuscope.linux import access
 from pmuscope.linux.sysfs import Sysfs
 from pmuscope.plan.model import Place
 
@@ -17,7 +18,9 @@ class CpuWatch:
     def __init__(self, cpus: Iterable[int], chosen: tuple[int, ...], ignored: frozenset[int]) -> None:
         self._chosen, self._ignored = chosen, ignored
         self._sentinels: dict[int, tuple[Group, int]] = {}
-        for cpu in set(cpus) - ignored:
+        watched = set(cpus) - ignored
+        access.reserve_descriptors(2 * len(watched))
+        for cpu in watched:
             self._watch(cpu)
 
     def _watch(self, cpu: int) -> None:

@@ -73,13 +73,16 @@ class Session(contextlib.ExitStack):
             "target": target.describe(),
         }
         self.layout.about["cpuid"] = prepared.resolver.catalog.cpu_id
-        self.layout.about["threads_merged"] = any(
-            place.inherit and not (self._request.split_by_thread and threads.can_split(rotation))
-            for rotation in self._rotations
-            for place in rotation.places[:1]
-        )
+        self._tell_merging(is_split=False)  # a killed recorder never gets as far as the split
         self.layout.about["plan"] = describe_plan(
             replace(self._plan, rotations=self._rotations), prepared.devices
+        )
+
+    def _tell_merging(self, *, is_split: bool) -> None:
+        self.layout.about["threads_merged"] = any(
+            place.inherit and not (is_split and threads.can_split(rotation))
+            for rotation in self._rotations
+            for place in rotation.places[:1]
         )
 
     def _adopt(self, engine: Engine) -> None:
@@ -179,6 +182,7 @@ class Session(contextlib.ExitStack):
         finally:
             syscalls.wake_promptly(False)
         gaps = self._follow_hotplug(ending=True)
+        self._tell_merging(is_split=bool(self._request.split_by_thread))
         self.health.complete = True
         yield self._flush(gaps, now_ns)
 

@@ -52,7 +52,7 @@ class Stopper(contextlib.ExitStack):
     def is_over(self) -> bool:
         if self._requested or (self._command and self._command.has_ended()):
             return True
-        while self._pids and not any(map(tasks.is_running, tasks.threads_of(self._pids[-1]))):
+        while self._pids and not tasks.has_running_threads(self._pids[-1]):
             self._pids.pop()
         while self._tids and not tasks.is_running(self._tids[-1]):
             self._tids.pop()

@@ -78,7 +78,7 @@ class Places:
             online = format_cpu_list(self.topology)
             raise PmuscopeError(f"CPU {format_cpu_list(offline)} is not online. Choose from {online}.")
         for task in (*self.target.pids, *self.target.tids):
-            if tasks.process_of(task) is None:
+            if not tasks.has_running_threads(task):
                 raise PmuscopeError(f"There is no process or thread {task}.")
 
     def of(self, pmu: Pmu) -> tuple[Place, ...]:

@@ -107,6 +107,11 @@ class ThreadSplit:
         # Reports are taken first: a thread that ends in between stays in the remainder, and is not counted twice.
         self.step(0)
         self.due_ns = NEVER
+        if self._overflowed:
+            self._health.note(
+                "Some threads' reports were lost. Totals are exact, but by thread some rows may be too low or "
+                "absent, and the row with no thread has the rest."
+            )
         threads = _Threads(b"".join(data for fd in self._journals for data in self._records[fd]))
         for rotation, station in self._stations:
             if threads.has_descendants(station.place.tid):
@@ -115,7 +120,7 @@ class ThreadSplit:
     def _split(self, rotation: Rotation, station: Station, threads: _Threads) -> Iterator[Slices]:
         root = dict(station.place.keys)
         whole = not self._overflowed and not threads.has_living_descendants(station.place.tid)
-        if not whole:
+        if not whole and not self._overflowed:
             self._health.note(
                 "By thread, the row with no thread is the sum of those still running at the end."
             )

@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
         health = session.health
         session.layout.about |= {"rank": rank.in_job} if rank else {}
         file = create_keeping(args.output, force=args.force)
+        created = os.fstat(file.fileno())
         try:
             with (
                 contextlib.closing(RecordingWriter(file, session.layout, health)) as writer,
@@ -76,6 +77,11 @@ def run(args: argparse.Namespace) -> int:
                 f"{error.strerror or error}.{kept}{fix}"
             ) from None
         status = session.finish()
+        if not (os.path.exists(args.output) and os.path.samestat(created, os.stat(args.output))):
+            health.note(
+                f"{args.output} was moved or replaced during this run. If another recorder did that, look for "
+                f"this run in {args.output}.old, and give each its own name with -o 'run-{{pid}}.pmu'."
+            )
         if args.json:
             print(health_json(health, output=args.output))
         else:

@@ -23,6 +23,11 @@ def kernel_setting(name: str) -> int | None:
     return int(text) if text else None
 
 
+def _perfmon_suffices(paranoid: int | None) -> bool:
+    """Debian's level 3 and Ubuntu's level 4 ask for CAP_SYS_ADMIN."""
+    return (paranoid or 0) <= 2
+
+
 @dataclass(frozen=True)
 class Permissions:
     paranoid: int | None  # None if the kernel has no perf events
@@ -32,16 +37,19 @@ class Permissions:
     @classmethod
     def read(cls) -> "Permissions":
         status = dict(re.findall(r"(\w+):\s*(.*)", read_setting("/proc/self/status") or ""))
-        held = int(status.get("CapEff", "0"), 16) & (1 << _CAP_SYS_ADMIN | 1 << _CAP_PERFMON)
+        paranoid = kernel_setting("perf_event_paranoid")
+        enough = 1 << _CAP_SYS_ADMIN | _perfmon_suffices(paranoid) << _CAP_PERFMON
+        held = int(status.get("CapEff", "0"), 16) & enough
         uid_map = read_setting("/proc/self/uid_map")
         capable = bool(held) and (uid_map is None or uid_map.split() == _INITIAL_UID_MAP)
-        return cls(kernel_setting("perf_event_paranoid"), capable, status.get("Seccomp", "0") != "0")
+        return cls(paranoid, capable, status.get("Seccomp", "0") != "0")
 
     def fix_for_level(self, level: int) -> str:
         where = " on the host" if os.geteuid() == 0 else ""
+        capability = "CAP_PERFMON" if _perfmon_suffices(self.paranoid) else "CAP_SYS_ADMIN"
         return (
             f"kernel.perf_event_paranoid is {self.paranoid}. Run `sudo sysctl kernel.perf_event_paranoid={level}`"
-            f"{where}, or run pmuscope with CAP_PERFMON or as root."
+            f"{where}, or run pmuscope with {capability} or as root."
         )
 
 
@@ -66,7 +74,11 @@ def may_count_kernel() -> bool:
 
 def refusal(code: int, subject: str, *, pid: int, in_kernel: bool = False) -> AccessError:
     """The error for failing to open `subject` on task `pid`, or on a CPU if `pid` is -1."""
-    return AccessError(f"Cannot count {subject} ({errno.errorcode[code]}): {cause(code, pid, in_kernel)}")
+    return AccessError(f"Cannot count {subject} ({error_name(code)}): {cause(code, pid, in_kernel)}")
+
+
+def error_name(code: int) -> str:
+    return errno.errorcode.get(code, f"error {code}")  # drivers leak the kernel's own codes, such as 524
 
 
 def cause(code: int, pid: int, in_kernel: bool) -> str:
@@ -81,6 +93,7 @@ def cause(code: int, pid: int, in_kernel: bool) -> str:
         errno.EINVAL: "the kernel rejects its encoding or its modifiers.",
         errno.ENOSPC: "the debug registers are all taken. Stop the debugger or profiler that holds them.",
         errno.EBUSY: "another program has the PMU to itself. Stop that program.",
+        errno.E2BIG: "this kernel is too old for one of its terms, or its group is too large.",
         errno.ESRCH: f"there is no task {pid}.",
         errno.ENODEV: "the CPU is offline, or lacks the feature.",
     }.get(code, f"{os.strerror(code)}.")

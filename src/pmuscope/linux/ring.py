@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pmuscope.errors import AccessError
-from pmuscope.linux import abi
+from pmuscope.linux import abi, access
 
 _fence = threading.Lock()
 
@@ -38,6 +38,7 @@ class Ring:
         cls, fds: list[int], wanted_bytes: list[int], least_bytes: int = mmap.PAGESIZE
     ) -> list["Ring"]:
         """Several rings that shrink together, so that the first ones do not use up the limit."""
+        access.reserve_descriptors(len(fds))  # Python's mmap keeps a duplicate of each
         shift = 0
         while True:
             sizes = [max(wanted >> shift, least_bytes) for wanted in wanted_bytes]

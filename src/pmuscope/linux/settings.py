@@ -6,6 +6,7 @@ state file stays, and the next run that holds the setting restores the true orig
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import signal
@@ -30,8 +31,11 @@ def held_settings(values: Mapping[str, str], *, shared: bool = False) -> Iterato
             guardian = _start_guardian(held)
             for path, value in values.items():
                 _write(path, value)
-        except PermissionError as error:
-            raise AccessError(f"Changing {next(iter(values))} needs root ({error.strerror}).") from None
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            needs = "a writable /sys and /run" if error.errno == errno.EROFS else "root"
+            raise AccessError(f"Changing {next(iter(values))} needs {needs} ({error.strerror}).") from None
         yield
     finally:
         _let_go(held)
@@ -84,8 +88,10 @@ def _let_go(held: Mapping[str, int]) -> None:
     for path, fd in held.items():
         with _state_lock():
             if _is_sole_holder(fd) and os.fstat(fd).st_nlink:
-                with contextlib.suppress(FileNotFoundError):  # its driver was unloaded
-                    _write(path, os.pread(fd, 1 << 16, 0).decode())
+                original = os.pread(fd, 1 << 16, 0).decode()
+                # It is as it was if the change was refused, and gone if its driver was unloaded.
+                if read_setting(path) not in (original.removesuffix("\n"), None):
+                    _write(path, original)
                 os.unlink(_state_path(path))
             fcntl.flock(fd, fcntl.LOCK_UN)
 

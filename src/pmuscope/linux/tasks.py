@@ -29,21 +29,26 @@ def is_running(tid: int) -> bool:
     return _status(tid, "State") not in (None, "Z", "X")
 
 
+def has_running_threads(pid: int) -> bool:
+    """A process lives on while any thread does, though its first may be a zombie."""
+    return is_running(pid) or any(map(is_running, threads_of(pid)))
+
+
 def name_of(tid: int) -> str | None:
     return read_setting(f"/proc/{tid}/comm")
 
 
-def family_of(pid: int) -> list[int]:
-    """A process and all its descendants."""
+def family_of(*pids: int) -> list[int]:
+    """These processes and all their descendants."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         fields = (read_setting(f"/proc/{name}/stat") or "").rpartition(")")[2].split()
         if fields:
             children.setdefault(int(fields[1]), []).append(int(name))
-    family = [pid]
+    family = list(pids)
     for member in family:
-        family += children.get(member, ())
-    return family
+        family += children.pop(member, ())
+    return list(dict.fromkeys(family))
 
 
 def sheds_events(program: str) -> bool:

@@ -57,7 +57,7 @@ class Rotation:
         if self.engine == "ring":
             return (sum(sizes) + 2 * len(sizes) + 1 + max(sizes) * self.rotates) * len(self.places)
         counters = max(sizes) + 1 if self.pmu.is_breakpoint else sum(sizes)
-        return sum(counters + (len(place.only_on) or self.rotates) for place in self.places)
+        return sum(counters + (len(place.only_on) or self.rotates or self.pinned) for place in self.places)
 
 
 @dataclass

@@ -28,8 +28,12 @@ class Packing:
     unfit: CounterSet  # events that do not run even alone
 
 
-def pack(atoms: Sequence[Atom], fits: Fits) -> Packing:
-    """Pack `atoms`. Each set returned has passed `fits` together with the resident events."""
+def pack(atoms: Sequence[Atom], runs: Fits) -> Packing:
+    """Pack `atoms`. Each set returned has passed `runs` together with the resident events."""
+
+    def fits(members: CounterSet) -> bool:
+        return runs(_leader_first(members))  # as it will be opened: top-down events run only behind `slots`
+
     resident: CounterSet = ()
     flexible = []
     for atom in atoms:

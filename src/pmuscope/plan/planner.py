@@ -181,7 +181,10 @@ class _Packer:
         ]
 
     def _drop(self, pmu: Pmu, member: Member) -> bool:
-        event, why = self.plan.events[member.event], self.budget.why_unfit(pmu, (member,))
+        event = self.plan.events[member.event]
+        why = (
+            self.budget.why_unfit(pmu, (member,)) or "the events that stay on all the time hold its counter."
+        )
         others = tuple(encoding for encoding in event.encodings if encoding is not member.encoding)
         if others:
             self.plan.notes.append(f"{event.name} is not counted on {pmu.name}: {why}")

@@ -12,15 +12,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pmuscope.durations import SECOND
 from pmuscope.errors import FormatError
 from pmuscope.files import Path
 from pmuscope.recording.arrays import list_array, number_array
 from pmuscope.recording.layout import Health, Layout
-from pmuscope.recording.metadata import LayoutJournal, apply_update
+from pmuscope.recording.metadata import LayoutJournal, apply_update, parse_update
 from pmuscope.recording.slices import Slices
 
 FORMAT_VERSION = 1
 _KEY = b"pmuscope"
+_FURTHEST_OUTSIDE_NS = 600 * SECOND  # of the run; a device's clock may be a little off
 # Times are stored as differences, most of which are 0 or nearly constant and so compress to almost nothing.
 _TIMES = ("channel", "lead_ns", "span_ns", "idle_ns", "unobserved_ns", "gap_at_ns", "gap_ns", "flags")
 _SCHEMA = pa.schema(
@@ -82,7 +84,7 @@ class Recording:
         with pa.OSFile(str(path)) as file:
             try:
                 schema = pa.ipc.open_stream(file).schema
-                header = json.loads((schema.metadata or {})[_KEY])
+                header = parse_update((schema.metadata or {})[_KEY])
                 version = header["version"]
             except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError):
                 raise FormatError(f"{path} is not a pmuscope recording, or ends inside its header.") from None
@@ -103,7 +105,7 @@ class Recording:
                     batch, metadata = stream.read_next_batch_with_custom_metadata()
                     batch.validate(full=True)
                     if number == self._batches_applied:
-                        apply_update(json.loads(metadata[_KEY]), self.layout, self.health)
+                        apply_update(parse_update(metadata[_KEY]), self.layout, self.health)
                         self._batches_applied += 1
                     blocks = self._decode(batch)
                 except StopIteration:
@@ -130,6 +132,7 @@ class Recording:
             running = enabled - unobserved
             if channel.min() < 0 or channel.max() >= len(self.layout.channels):
                 raise ValueError("a slice has no channel")
+            self._refuse_absurd(end - span, end)
             # The kernel's times can step back. Counts are cumulative, so such a slice is kept, with no duration.
             if min(column.min() for column in (span, running, unobserved, gap_at, gap)) < 0:
                 span, running, gap_at, gap = (np.maximum(one, 0) for one in (span, running, gap_at, gap))
@@ -141,6 +144,13 @@ class Recording:
                 ).by_channel()
             )
         return blocks
+
+    def _refuse_absurd(self, *times: NDArray[np.int64]) -> None:
+        """One damaged time would stretch a timeline without end."""
+        first_ns = self.layout.start_ns - _FURTHEST_OUTSIDE_NS
+        last_ns = self.layout.start_ns + self.health.duration_ns + _FURTHEST_OUTSIDE_NS
+        if any(int(column.min()) < first_ns or int(column.max()) > last_ns for column in times):
+            raise ValueError("a slice lies outside the run")
 
 
 def _numbers(array: pa.Array) -> NDArray[Any]:

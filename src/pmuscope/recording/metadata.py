@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import math
 from typing import Any, TypeVar
 
 from pmuscope.recording.layout import EventInfo, Health, Layout, MetricInfo
@@ -39,6 +41,14 @@ class LayoutJournal:
         return update
 
 
+def parse_update(text: bytes) -> Any:
+    """A name from the command line may not have been UTF-8, and Arrow holds nothing else."""
+    update = json.loads(text)
+    if b"\\ud" in text.lower():
+        return json.loads(json.dumps(update, ensure_ascii=False).encode(errors="replace"))
+    return update
+
+
 def apply_update(update: Any, layout: Layout, health: Health) -> None:
     """The reverse of LayoutJournal.update. Raises ValueError if the JSON is not of that form."""
     try:
@@ -67,6 +77,8 @@ def _record(kind: type[_Record], row: dict[str, Any]) -> _Record:
     """Fields that this release does not know are left out."""
     fields = [field for field in dataclasses.fields(kind) if field.name in row]
     _require(all(isinstance(row[field.name], _FIELD_TYPES[str(field.type)]) for field in fields))
+    numbers = [row[field.name] for field in fields if isinstance(row[field.name], int | float)]
+    _require(all(abs(one) < (1 << 63 if isinstance(one, int) else math.inf) for one in numbers))
     return kind(**{field.name: row[field.name] for field in fields})
 
 

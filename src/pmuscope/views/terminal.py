@@ -30,9 +30,10 @@ def format_report(layout: Layout, health: Health, totals: Totals, outline: Timel
         title += f": the mean of {runs} runs of {format_duration(mean_ns)}"
         notes.append("The spread is the standard deviation between runs. The interval is that of their mean.")
     if layout.about.get("threads_merged") and not THREAD_KEYS.isdisjoint(totals.keys):
-        notes.append(
-            "Each row includes the threads and children that it started. Record with --by thread to part them."
+        fix = (
+            "Record with --by thread to part them." if health.complete else "Only a finished run parts them."
         )
+        notes.append(f"Each row includes the threads and children that it started. {fix}")
     lines = [title, "", _totals_table(layout, health, totals, outline), "", format_health(health)]
     return "\n".join(lines + [f"note: {printable(note)}" for note in notes]) + "\n"
 
