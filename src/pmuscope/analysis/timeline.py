@@ -21,6 +21,7 @@ from pmuscope.recording.layout import EventInfo
 from pmuscope.recording.slices import Floats, Ints, Slices, run_starts
 
 MOST_CELLS = 250_000_000
+_OVERHEAD = 16  # values that a bucket takes besides its events': times and working space
 # Each set's track has these rows of times, then its events' observed counts. A second track holds estimates.
 _TOUCHED, _ENABLED, _RUNNING, _COUNTS = range(4)
 _Track = tuple[tuple[int, ...], bool]
@@ -53,8 +54,9 @@ class Evaluator(NamedTuple):
             value = low = high = tally.counts * scale
         else:
             fill, variance = np.maximum(tally.unseen, 0)
+            unseen_share = 1 - coverage  # as the size of a missed burst, it keeps 0 from passing for certain
             value, low, high = (
-                (tally.counts + one) * scale for one in (fill, *interval(fill, variance + fill))
+                (tally.counts + one) * scale for one in (fill, *interval(fill, variance + fill, unseen_share))
             )
         return with_metrics(Values(value, low, high, coverage), self.metrics, tally.seconds, self.channels)
 
@@ -256,7 +258,7 @@ class Timeline:
         return self._tracks[track]
 
     def refuse_too_many(self, buckets: int) -> None:
-        if buckets * max(len(self._grouping.keys), 1) * len(self._layout.events) > MOST_CELLS:
+        if buckets * max(len(self._grouping.keys), 1) * (len(self._layout.events) + _OVERHEAD) > MOST_CELLS:
             raise PmuscopeError(
                 f"Buckets of {format_duration(self.width_ns)} would need more than {MOST_CELLS:,} values in memory "
                 "at once. Choose a longer interval or a coarser key."

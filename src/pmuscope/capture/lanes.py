@@ -25,6 +25,7 @@ from pmuscope.plan.schedule import Schedule
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 
+_HELD_UP_NS = 200_000
 _MOST_TRAPPED = 0.95  # of a turn; beyond this, what is left is mostly the error of the trap's cost
 
 
@@ -35,6 +36,7 @@ class Station:
         self, rotation: Rotation, place: Place, names: list[str], on_exec: bool, member_fields: dict[str, int]
     ) -> None:
         self.place = place
+        self.last_read_ns = 0
         self.starts_on_exec = on_exec and place.tid != -1
         start = {"enable_on_exec": int(self.starts_on_exec)}
         self.rotor: Rotor = open_rotor(
@@ -154,9 +156,16 @@ class SteadyLane(Lane):
 
     def tick(self, switch: bool = True) -> None:
         for station in self.stations:
-            exposure = station.exposure_ns()
-            self._readings.append(station.rotor.group.read())
-            self._times += (exposure, monotonic_ns())
+            for _ in range(2):  # if this thread was held up, the time of the reading is in doubt
+                before_ns = monotonic_ns()
+                exposure, reading = station.exposure_ns(), station.rotor.group.read()
+                now_ns = monotonic_ns()
+                took_ns, usual_ns = now_ns - before_ns, station.last_read_ns
+                station.last_read_ns = took_ns
+                if took_ns < _HELD_UP_NS + 2 * usual_ns:
+                    break
+            self._readings.append(reading)
+            self._times += (exposure, now_ns)
 
     def flush(self) -> list[Slices]:
         if len(self._readings) <= len(self.stations):

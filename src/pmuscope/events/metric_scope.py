@@ -29,14 +29,20 @@ def scope_values(formula: Formula, layout: Layout, channels: Mapping[str, Collec
     values = {}
     for leaf in formula.leaves:
         if leaf.kind == "source_count":
-            found = {layout.key_of(channel, "pmu") for channel in channels.get(leaf.name, ())}
+            found = _distinct(layout, "pmu", channels.get(leaf.name, ()))
         elif leaf.kind == "literal" and leaf.name in SCOPE_LITERALS:
             key = SCOPE_LITERALS[leaf.name]
-            found = {layout.key_of(one, key) for name in formula.names for one in channels.get(name, ())}
+            found = _distinct(layout, key, [one for name in formula.names for one in channels.get(name, ())])
             # A task has no place of its own: it may run anywhere.
-            found = found - {None} or {keys.get(key, cpu) for cpu, keys in layout.topology.items()}
+            found = found or {keys.get(key, cpu) for cpu, keys in layout.topology.items()}
         else:
             continue
         if found:
             values[leaf.key] = len(found)
     return values
+
+
+def _distinct(layout: Layout, key: str, channels: Collection[int]) -> set[object]:
+    """Each host has its own socket 0."""
+    pairs = {(layout.key_of(channel, "host"), layout.key_of(channel, key)) for channel in channels}
+    return {pair for pair in pairs if pair[1] is not None or key == "pmu"}
