@@ -96,6 +96,6 @@ def test_polling_keeps_most_of_the_instructions(replayed):
     print(polled["instructions"], unpolled["instructions"], polled["blocks"])
     assert replayed.value["auto"]["wraps"] == 0
     assert 0.85 * WHOLE_TRACE < polled["instructions"] <= WHOLE_TRACE
-    assert unpolled["instructions"] < 0.2 * WHOLE_TRACE
+    assert unpolled["instructions"] < 0.6 * WHOLE_TRACE  # a buffer for each time that it is switched out
     assert polled["functions"][0]["function"] == "compiler"
     assert polled["binaries"][0]["binary"] == "/run/bin/compiler"

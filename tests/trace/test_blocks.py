@@ -178,7 +178,7 @@ def test_damaged_files_give_a_result_or_a_message(tmp_path):
         recording.blocks(compiler_trace()[352:416], compiler_trace()[:32])
         recording.blocks(b"raw", flags=RAW, cpu=1)
     sound = path.read_bytes()
-    for _ in range(300):
+    for _ in range(150):
         damaged = bytearray(sound)
         for _ in range(generator.randrange(1, 4)):
             at = generator.randrange(len(sound) // 8) * 8

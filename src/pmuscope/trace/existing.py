@@ -13,7 +13,7 @@ from pmuscope.linux import tasks
 from pmuscope.trace import elf
 
 KERNEL = "[kernel.kallsyms]"
-_KERNEL_START = "_text"
+_KERNEL_START = "_stext"  # some arm64 kernels do not list _text
 _EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\S+ \d+) *(.*)$", re.MULTILINE)
 _BUILD_ID_NOTE = re.compile(rb"\x04\0\0\0([\x01-\x14])\0\0\0\x03\0\0\0GNU\0(.{20})", re.DOTALL)
 
