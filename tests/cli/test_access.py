@@ -8,6 +8,7 @@ from live import PROGRAMS, as_ordinary_user
 from support import COMMAND, compile_c, pmuscope, pmuscope_json
 
 from pmuscope import load
+from pmuscope.capture.trial import only_pretends
 from pmuscope.events.resolver import Resolver
 
 
@@ -53,6 +54,12 @@ def test_no_core_pmu_is_named():
     cycles, faults = pmuscope_json("stat", "-e", "cycles,faults", "true")["totals"]
     assert (cycles["value"], cycles["note"]) == (None, "this machine has no core PMU")
     assert faults["value"] > 0
+
+
+def test_a_counter_that_runs_and_stays_at_zero_is_noticed():
+    silent, counting = (event.encodings[0] for event in Resolver().resolve_text("dummy:u,task-clock:u"))
+    assert only_pretends(silent)
+    assert not only_pretends(counting)
 
 
 def test_the_soft_descriptor_limit_is_raised_and_the_hard_one_named():

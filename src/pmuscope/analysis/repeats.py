@@ -106,7 +106,7 @@ class RepeatedSummary(Summary):
         durations_ns: dict[Key | None, int] = {
             run: ns
             for run, ns in enumerate(listed if isinstance(listed, list) else [], 1)
-            if isinstance(ns, int) and run in self._summaries
+            if isinstance(ns, int) and 0 <= ns < 1 << 63 and run in self._summaries
         }
         durations_ns = durations_ns or {run: last - first for run, (first, last) in self._spans_ns.items()}
         return [

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pmuscope.capture.groups import COUNTS, Group
 from pmuscope.capture.target import OWN_THREAD, Places, Target
 from pmuscope.capture.timers import Limits
-from pmuscope.capture.trial import TrialBudget
+from pmuscope.capture.trial import PRETENDED_PMU, TrialBudget, only_pretends
 from pmuscope.durations import MS, format_duration
 from pmuscope.errors import AccessError, PmuscopeError
 from pmuscope.events.model import Encoding
 from pmuscope.events.pmus import by_family
 from pmuscope.events.resolver import Resolver
 from pmuscope.linux import access, tasks
-from pmuscope.plan.model import Member, Place
+from pmuscope.plan.model import Member
 from pmuscope.plan.planner import SHORTEST_SLICE_NS
 
 _MOST_COUNTERS = 40
@@ -100,19 +98,11 @@ class _Checkup:
                 "that. A virtual machine needs its PMU turned on by the host. "
                 "Software events work: task-clock, page-faults."
             )
-        counted = 0
-        for encoding in self._encodings("cycles:u"):
-            with contextlib.closing(Group([encoding.attr_fields()], Place(OWN_THREAD), ["cycles"])) as group:
-                group.enable()
-                sum(range(100_000))
-                counted += int.from_bytes(group.read()[8 * COUNTS :], "little")
+        if any(map(only_pretends, self._encodings("cycles:u"))):
+            raise AccessError(f"In a busy loop {PRETENDED_PMU}.")
         budgets = [
             f"{one.pmu.name} runs {self._budget(one)} events at once" for one in self._encodings("cycles:u")
         ]
-        if not counted:
-            raise AccessError(
-                "It accepts events but counts no cycles in a busy loop. The hypervisor only pretends to have one."
-            )
         watchdog = ["the NMI watchdog holds one counter"] * bool(access.kernel_setting("nmi_watchdog"))
         return "; ".join(budgets + watchdog)
 

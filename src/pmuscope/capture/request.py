@@ -12,7 +12,7 @@ from pmuscope.capture.hit_costs import measure_trap_ns, unallowed_hit_ns
 from pmuscope.capture.target import Places, Target
 from pmuscope.capture.threads import can_split
 from pmuscope.capture.timers import Limits
-from pmuscope.capture.trial import TrialBudget
+from pmuscope.capture.trial import PRETENDED_PMU, TrialBudget, only_pretends
 from pmuscope.errors import AccessError, EventError, PmuscopeError
 from pmuscope.events import generic
 from pmuscope.events.model import Event
@@ -72,7 +72,7 @@ def prepare(request: Request) -> Prepared:
     budget: Budget = PaperBudget(resolver.counter_budget)
     shortest_timer_ns = SHORTEST_SLICE_NS
     if request.sysfs.is_live and events:
-        events = _within_rights(events, places, notes)
+        events = _without_pretence(_within_rights(events, places, notes), resolver)
         access.reserve_descriptors(0)
         budget, shortest_timer_ns = TrialBudget(places), Limits.read().shortest_period_ns
     plan = make_plan(events, places.of, budget, wishes, shortest_timer_ns)
@@ -174,6 +174,15 @@ def _within_rights(events: list[Event], places: Places, notes: list[str]) -> lis
         f"Only user space is counted. To include the kernel: {access.Permissions.read().fix_for_level(1)}"
     )
     return [_in_user_space(event) for event in events]
+
+
+def _without_pretence(events: list[Event], resolver: Resolver) -> list[Event]:
+    on_cores = {event for event in events if any(one.pmu.is_core for one in event.encodings)}
+    if not on_cores or not any(map(only_pretends, resolver.resolve_text("cycles:u")[0].encodings)):
+        return events
+    return [
+        replace(one, encodings=(), why_missing=PRETENDED_PMU) if one in on_cores else one for one in events
+    ]
 
 
 def _in_user_space(event: Event) -> Event:

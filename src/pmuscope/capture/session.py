@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,11 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pmuscope.capture import threads
-from pmuscope.capture.command import Command
 from pmuscope.capture.engine import NEVER, Engine, Outlet
 from pmuscope.capture.hotplug import CpuWatch
+from pmuscope.capture.launch import Launch
 from pmuscope.capture.request import Prepared, event_infos
-from pmuscope.capture.stopping import Stopper
 from pmuscope.capture.switch_engine import SwitchEngine
 from pmuscope.capture.target import Places
 from pmuscope.durations import MS
@@ -37,7 +34,7 @@ _MUX_INTERVAL = "perf_event_mux_interval_ms"
 _ATTACH_ATTEMPTS = 4
 
 
-class Session(contextlib.ExitStack):
+class Session(Launch):
     """Use it in a `with` block, and iterate `batches()` once. Leaving the block closes the events, which for
     hundreds of tracepoints takes seconds, so show the results before that."""
 
@@ -53,12 +50,7 @@ class Session(contextlib.ExitStack):
         self.health = Health(notes=list(self._plan.notes))
         self.layout = Layout(events=event_infos(self._plan, target), metrics=list(self._plan.metrics))
         try:
-            # The fork comes first, so that the command inherits none of the handlers set below.
-            self.command = Command(target.command) if target.command else None
-            self._ending = self.enter_context(contextlib.ExitStack())
-            if self.command:
-                self._ending.callback(self.command.close)
-            self.stopper = self.enter_context(Stopper(target, self.command))
+            self._launch(target)
             self._attach()
             for device in prepared.devices:
                 self._adopt(device.open(self.layout, self.health))
@@ -205,17 +197,6 @@ class Session(contextlib.ExitStack):
         self.health.duration_ns = now_ns - self.layout.start_ns
         self.health.cpu_time_ns = time.process_time_ns()
         return [Slices.join(blocks) for blocks in by_set.values()]
-
-    def finish(self) -> int:
-        """Restore settings, end the command if it still runs, and return the exit status that is due."""
-        if not self.command:
-            self._ending.close()
-            return 0
-        if self.stopper.signalled == signal.SIGINT:
-            self.command.wait(0.5)  # a Ctrl-C has reached it too
-        cut_short = not self.command.has_ended() and not self.stopper.signalled
-        self._ending.close()
-        return 0 if cut_short else self.command.status or 0
 
     def _follow_hotplug(self, *, ending: bool = False) -> list[Slices]:
         """Reopen on CPUs that came back, and return slices that mark the time for which CPUs were away."""

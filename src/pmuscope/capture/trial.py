@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pmuscope.capture.groups import Group, OpenError, times_of
+from pmuscope.capture.groups import COUNTS, Group, OpenError, times_of
 from pmuscope.capture.target import OWN_THREAD, Places
+from pmuscope.events.model import Encoding
 from pmuscope.events.pmus import Pmu
 from pmuscope.linux import abi, access
 from pmuscope.plan.model import CounterSet, Place
 
+PRETENDED_PMU = "the core PMU accepts events but counts nothing: the hypervisor only pretends to have one"
 _NOT_ABOUT_THE_EVENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -52,6 +54,19 @@ class TrialBudget:
         return [
             Place(cpu=cpu) for cpu in [cpu for cpu in cpus if cpu not in self._places.spared_cpus] or cpus
         ]
+
+
+def only_pretends(cycles: Encoding) -> bool:
+    """Whether this thread's cycles stay at 0 while they run. Some hypervisors accept every event and count none."""
+    with (
+        contextlib.suppress(OpenError),
+        contextlib.closing(Group([cycles.attr_fields()], Place(OWN_THREAD), ["cycles"])) as group,
+    ):
+        group.enable()
+        sum(range(1000))
+        reading = group.read()
+        return times_of(reading)[1] > 0 and not any(reading[8 * COUNTS :])
+    return False
 
 
 def _try(members: CounterSet, place: Place) -> str:

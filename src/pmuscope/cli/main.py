@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import io
 import os
 import sys
 
@@ -65,6 +66,9 @@ def _load_lightly(command: str) -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    sys.stdout, sys.stderr = (one or open(os.devnull, "w") for one in (sys.stdout, sys.stderr))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sparkline must not fail in an ASCII locale
     argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         args = (_load_lightly(argv[0]) if argv[0] in COMMANDS else build_parser([])).parse_args(argv)

@@ -152,7 +152,7 @@ def record(args: argparse.Namespace) -> int:
                     f"Recording to {args.output} stopped: {error.strerror or error}. What was written still opens. "
                     "Free some space, or use -o to write elsewhere."
                 ) from None
-        status = recorder.exit_status()
+        status = recorder.finish()
     account = recorder.account.summary()
     if args.json:
         print(json.dumps({"output": args.output, **account, "plan": described}))

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import select
-import signal
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import BinaryIO
 
-from pmuscope.capture.command import Command
-from pmuscope.capture.stopping import Stopper
+from pmuscope.capture.launch import Launch
 from pmuscope.capture.target import Places
 from pmuscope.durations import MS
 from pmuscope.linux import abi, syscalls, tasks
@@ -29,7 +27,7 @@ _LONGEST_WAIT_NS = 50 * MS  # between looks at whether the run is over
 _NEVER = 1 << 62
 
 
-class Recorder(contextlib.ExitStack):
+class Recorder(Launch):
     """Use it in a `with` block, and call `record` once."""
 
     def __init__(self, setup: Setup) -> None:
@@ -37,12 +35,7 @@ class Recorder(contextlib.ExitStack):
         self._setup, self._request = setup, setup.request
         target = self._request.target
         try:
-            # The fork comes first, so that the command inherits none of the limits and handlers set below.
-            self.command = Command(target.command) if target.command else None
-            self._ending = self.enter_context(contextlib.ExitStack())
-            if self.command:
-                self._ending.callback(self.command.close)
-            self.stopper = self.enter_context(Stopper(target, self.command))
+            self._launch(target)
             if self._request.strobing:
                 self.enter_context(self._request.strobing.applied(setup.pmu))
             self._places = Places(
@@ -77,16 +70,6 @@ class Recorder(contextlib.ExitStack):
                 syscalls.wake_promptly(False)
                 switch(self._sources, abi.EVENT_IOC_DISABLE)
             self.account.enter(monotonic_ns() - self._start_ns, self._output.harvest({}))
-
-    def exit_status(self) -> int:
-        """End the command if it still runs. Its status counts, unless the time limit cut it short."""
-        if not self.command:
-            return 0
-        if self.stopper.signalled == signal.SIGINT:
-            self.command.wait(0.5)  # a Ctrl-C has reached it too
-        cut_short = not self.command.has_ended() and not self.stopper.signalled
-        self._ending.close()
-        return 0 if cut_short else self.command.status or 0
 
     def _begin(self) -> None:
         target = self._request.target
