@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import resource
 
 import duckdb
 import numpy as np
@@ -118,3 +119,13 @@ def test_another_recording_is_not_overwritten(recording, tmp_path):
     other = write_counts(tmp_path / "other.pmu", {"cycles": [1]})
     pmuscope("export", recording, "-o", other, "--to", "csv")
     assert load(f"{other}.old").totals()["value"].to_pylist() == [1]
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.pftrace"])
+def test_an_export_that_fails_leaves_no_file(recording, tmp_path, name):
+    def fill_up_early():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    done = pmuscope("export", recording, "-o", tmp_path / name, status=2, preexec_fn=fill_up_early)
+    assert "File too large" in done.stderr
+    assert os.listdir(tmp_path) == ["run.pmu"]

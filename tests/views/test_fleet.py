@@ -6,7 +6,7 @@ import subprocess
 import duckdb
 import numpy as np
 import pytest
-from made_up_runs import WALL_NS, write_counts
+from made_up_runs import WALL_NS, write_counts, write_regions
 from support import COMMAND, pmuscope, pmuscope_json
 
 from pmuscope import PmuscopeError, load
@@ -133,3 +133,31 @@ def test_ranks_on_one_host_record_side_by_side(tmp_path):
     together = load(tmp_path / "run-*.pmu")
     assert sum(together.totals("thread")["value"].to_pylist()) == sum(alone)
     assert not any("more than once" in note for note in together.health.notes)
+
+
+def test_raw_slices_of_unlike_hosts_have_the_same_columns(fleet, tmp_path):
+    regions, out = write_regions(tmp_path / "regions.pmu"), tmp_path / "dataset"
+    pmuscope("export", fleet[0], regions, "-o", f"{out}/", "--slices")
+    sql = f"select host, count(region) > 0, count(core) > 0 from '{out}/*/*.parquet' group by 1"
+    assert set(duckdb.sql(sql).fetchall()) == {("a", False, True), (HOST, True, False)}
+
+
+def test_a_recording_without_slices_is_an_empty_dataset(tmp_path):
+    pmuscope("export", write_regions(tmp_path / "run.pmu", 0), "-o", f"{tmp_path}/out/", "--slices")
+    assert duckdb.sql(f"select count(*) from '{tmp_path}/out/*/*.parquet'").fetchall() == [(0,)]
+
+
+@pytest.mark.parametrize("stranger", ["notes.txt", "host=a/notes.txt"])
+def test_a_refused_dataset_keeps_the_earlier_one(fleet, tmp_path, stranger):
+    out = tmp_path / "dataset"
+    pmuscope("export", *fleet, "-o", f"{out}/", "--totals")
+    (out / stranger).write_text("mine")
+    before = sorted(out.rglob("*"))
+    assert "already holds" in pmuscope("export", *fleet, "-o", out, "--force", status=2).stderr
+    assert sorted(out.rglob("*")) == before
+
+
+def test_a_dataset_that_fails_leaves_no_hosts(fleet, tmp_path):
+    too_long = write_counts(tmp_path / "long.pmu", {"cycles": [1]}, host="z" * 300)
+    assert "too long" in pmuscope("export", *fleet, too_long, "-o", f"{tmp_path}/out/", status=2).stderr
+    assert os.listdir(tmp_path / "out") == []

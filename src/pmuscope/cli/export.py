@@ -6,8 +6,9 @@ import argparse
 import contextlib
 import io
 import os
+import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from pmuscope.analysis.grouping import parse_by
@@ -106,28 +107,39 @@ def _write_tables(
 ) -> int:
     from pmuscope.views import export, export_dataset
 
+    slice_schema = export.slice_schema(results) if args.slices else None
+
     def tables_of(one: Run, by: tuple[str, ...]) -> Iterable[pa.Table]:
         if width_ns:
             return export.timeline_tables(one, width_ns, by)
-        return [one.totals(by)] if args.totals else export.slice_tables(one)
+        return [one.totals(by)] if args.totals else export.slice_tables(one, slice_schema)
 
     if kind != "dataset":
         with _created(args.output, kind) as file:
             if kind == "csv":
                 return export.write_csv(file, tables_of(results, by))
             return export.write_parquet(file, tables_of(results, by), export.describe(results, width_ns))
-    export_dataset.make_room(args.output, replace=args.force)
     rows = 0
-    for path, part in export_dataset.partitions(results, args.files[0], args.output):
-        tables = (table.drop_columns("host") for table in tables_of(part, ("host", *by)))
-        with _created(path, "parquet") as file:
-            rows += export.write_parquet(file, tables, export.describe(part, width_ns))
+    with export_dataset.filling(args.output, replace=args.force):
+        for path, part in export_dataset.partitions(results, args.files[0], args.output):
+            tables = map(export_dataset.without_host, tables_of(part, ("host", *by)))
+            with _created(path, "parquet") as file:
+                rows += export.write_parquet(file, tables, export.describe(part, width_ns))
     return rows
 
 
-def _created(path: str, kind: str) -> contextlib.AbstractContextManager[BinaryIO]:
-    """An earlier export is replaced. Anything else of that name is kept as PATH.old."""
+@contextlib.contextmanager
+def _created(path: str, kind: str) -> Iterator[BinaryIO]:
+    """A file whose suffix is that of `kind` is replaced. Any other is kept as PATH.old."""
     if path == "-":
-        return contextlib.nullcontext(sys.stdout.buffer)
-    file = create_keeping(path, force=_KINDS.get(os.path.splitext(path)[1].lower()) == kind)
-    return io.BufferedWriter(file, 1 << 16)
+        yield sys.stdout.buffer
+        return
+    raw = create_keeping(path, force=_KINDS.get(os.path.splitext(path)[1].lower()) == kind)
+    is_new = stat.S_ISREG(os.lstat(path).st_mode)  # and no device, pipe or descriptor
+    try:
+        with io.BufferedWriter(raw, 1 << 16) as file:
+            yield file
+    except BaseException:
+        if is_new:
+            os.unlink(path)  # half an export opens as if it were whole
+        raise

@@ -35,15 +35,20 @@ def timeline_tables(run: Run, width_ns: int, by: By = None) -> Iterator[pa.Table
         yield table
 
 
-def slice_tables(run: Run) -> Iterator[pa.Table]:
-    """The rows of `Run.slices`. One file has one schema, so all counts are real numbers if any is."""
-    tables = SliceTables(run.layout)
-    empty = tables.table(None)
+def slice_schema(run: Run) -> pa.Schema:
+    """The columns of `Run.slices`. All counts are real numbers if any is."""
+    schema = SliceTables(run.layout).table(None).schema
     has_reals = any(block.values.dtype.kind == "f" for block in run.source.blocks())
-    position = empty.schema.get_field_index("count")
-    schema = empty.schema.set(position, pa.field("count", pa.float64() if has_reals else pa.int64()))
-    for table in chain([empty], map(tables.table, run.source.blocks())):
-        yield table.cast(schema, safe=False)
+    count = pa.field("count", pa.float64() if has_reals else pa.int64())
+    return schema.set(schema.get_field_index("count"), count)
+
+
+def slice_tables(run: Run, schema: pa.Schema) -> Iterator[pa.Table]:
+    """The rows of `Run.slices`. `schema` may be a whole fleet's, so keys that this run lacks are null."""
+    for table in map(SliceTables(run.layout).table, chain([None], run.source.blocks())):
+        own = set(table.column_names)
+        columns = {name: table[name] if name in own else pa.nulls(len(table)) for name in schema.names}
+        yield pa.table(columns).cast(schema, safe=False)
 
 
 def describe(run: Run, width_ns: int | None) -> dict[str, Any]:

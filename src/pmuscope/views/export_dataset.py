@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from urllib.parse import quote
+
+import pyarrow as pa
 
 from pmuscope.errors import PmuscopeError
 from pmuscope.recording.merged import Merged
@@ -25,18 +27,38 @@ def partitions(run: Run, path: str, directory: str) -> Iterator[tuple[str, Run]]
         yield os.path.join(folder, _PART), Run(source)
 
 
-def make_room(directory: str, *, replace: bool) -> None:
-    """Leave an empty directory: a reader would mix anything left there with the new rows."""
+def without_host(table: pa.Table) -> pa.Table:
+    """The directory's name has it."""
+    return table.select([name for name in table.column_names if name != "host"])
+
+
+@contextlib.contextmanager
+def filling(directory: str, *, replace: bool) -> Iterator[None]:
+    """Start from an empty directory, and leave one after a failure: a reader takes all it finds for the whole."""
     os.makedirs(directory, exist_ok=True)
-    for part in glob.glob(os.path.join(glob.escape(directory), "host=*", _PART)) if replace else ():
-        if not os.path.islink(os.path.dirname(part)):
-            os.unlink(part)
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(part))
-    if left := sorted(os.listdir(directory)):
-        is_dataset = not replace and all(name.startswith("host=") for name in left)
+    names = sorted(os.listdir(directory))
+    if others := [name for name in names if not _is_partition(os.path.join(directory, name))]:
+        raise PmuscopeError(
+            f"{directory} already holds {others[0]}. Name a new or empty directory for the dataset."
+        )
+    if names and not replace:
         raise PmuscopeError(
             f"{directory} already holds a dataset. Replace it with --force, or name a new directory."
-            if is_dataset
-            else f"{directory} already holds {left[0]}. Name a new or empty directory for the dataset."
         )
+    _remove_partitions(directory)
+    try:
+        yield
+    except BaseException:
+        _remove_partitions(directory)
+        raise
+
+
+def _is_partition(folder: str) -> bool:
+    is_folder = os.path.isdir(folder) and not os.path.islink(folder)
+    return is_folder and os.path.basename(folder).startswith("host=") and set(os.listdir(folder)) <= {_PART}
+
+
+def _remove_partitions(directory: str) -> None:
+    for folder in filter(_is_partition, [entry.path for entry in os.scandir(directory)]):
+        Path(folder, _PART).unlink(missing_ok=True)
+        os.rmdir(folder)
