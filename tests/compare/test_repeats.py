@@ -121,3 +121,15 @@ def test_refusals(arguments, message):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as own:
         arguments = [own.pid if one == "OWN" else one for one in arguments]
         assert message in pmuscope("stat", *arguments, status=2).stderr
+
+
+def test_repeated_recordings_load_as_one(tmp_path):
+    """The runs outlast a batch, so the files' starts do not show that their lengths differ."""
+    paths = [tmp_path / "a.pmu", tmp_path / "b.pmu"]
+    for path in paths:
+        pmuscope("record", "-r", 2, "-e", "page-faults", "-o", path, "--", "sleep", 0.7)
+    each = [library.load(path).totals()["value"][0].as_py() for path in paths]
+    together = library.load(paths)
+    assert together.totals()["value"].to_pylist() == [2 * sum(each)]
+    assert any("added up" in note for note in together.health.notes)
+    assert "mean" not in pmuscope("report", *paths).stdout
