@@ -135,3 +135,11 @@ def test_help_loads_no_completion():
         [sys.executable, "-X", "importtime", "-m", "pmuscope", "--help"], capture_output=True
     )
     assert b"numpy" not in imports.stderr and b"completion" not in imports.stderr
+
+
+@pytest.mark.parametrize("pattern", ["[b", "*x"])
+def test_top_filters_json_by_part_or_glob(pattern):
+    events = "task-clock,software/config=2,name=[b]x/"
+    lines = pmuscope("top", "-e", events, "--filter", pattern, "--json", "--", "true").stdout.splitlines()
+    frame = json.loads(lines[-1])
+    assert {row["name"] for row in frame["rows"] + frame["parts"]} == {"[b]x"}

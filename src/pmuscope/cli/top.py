@@ -89,7 +89,7 @@ def _display(
     def show(frame: Frame) -> None:
         view.show(frame)
         if as_json:
-            print(frame_json(frame, view.by), flush=True)
+            print(frame_json(frame, view), flush=True)
         else:
             _print(view)
 

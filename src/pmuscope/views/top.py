@@ -93,6 +93,10 @@ class View:
         elif len(key) == 1 and key.isprintable():
             self.pattern += key
 
+    def passes_filter(self, name: str) -> bool:
+        """Brackets and stars may be part of a name, as well as of a glob."""
+        return self.pattern.lower() in name.lower() or matches(self.pattern, name)
+
     def _position(self) -> int:
         return self._order.index(self._cursor) if self._cursor in self._order else 0
 
@@ -106,7 +110,7 @@ class View:
         if panel is None:
             return []
         if self.opened is None:
-            chosen = [one for one in panel.series if matches(self.pattern, panel.names[one[0]])]
+            chosen = [one for one in panel.series if self.passes_filter(panel.names[one[0]])]
         else:
             chosen = [one for one in panel.series if one[0] == self.opened]
         if self.sort == "name":
@@ -208,7 +212,7 @@ def _short(value: float) -> str:
     return f"{value / 1000**power:.4g} {_PREFIXES[power]}"
 
 
-def frame_json(frame: Frame, by: tuple[str, ...]) -> str:
+def frame_json(frame: Frame, view: View) -> str:
     def rows(panel: Panel, columns: tuple[str, ...], key_names: tuple[str, ...]) -> list[dict[str, Any]]:
         tables = {name: getattr(panel, name).tolist() for name in columns}
         return [
@@ -216,6 +220,7 @@ def frame_json(frame: Frame, by: tuple[str, ...]) -> str:
             | {name: plain(table[row][group]) for name, table in tables.items()}
             | {"unit": panel.units[row]}
             for row, group in panel.series
+            if view.passes_filter(panel.names[row])
         ]
 
     columns = ("now", "mean", "total", "coverage")
@@ -223,7 +228,7 @@ def frame_json(frame: Frame, by: tuple[str, ...]) -> str:
         {
             "time_ns": frame.health.duration_ns,
             "rows": rows(frame.whole, (*columns, "peak"), ()),
-            "parts": rows(frame.parts, columns, by),
+            "parts": rows(frame.parts, columns, view.by),
             "health": dict(frame.health),
         }
     )
