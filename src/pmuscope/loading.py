@@ -12,7 +12,7 @@ from pmuscope.durations import parse_duration
 from pmuscope.errors import FormatError, PmuscopeError, suggestion
 from pmuscope.files import Path
 from pmuscope.recording.layout import Source
-from pmuscope.recording.naming import files_named
+from pmuscope.recording.naming import files_named, main_file
 from pmuscope.run import Run
 
 _HEAD_BYTES = 4096
@@ -68,7 +68,7 @@ def load(path: Path | Iterable[Path], format: str | None = None, *, slice: str |
 
 
 def _open(path: str, format: str | None, slice: str | float | None) -> Source:
-    with open(path, "rb") as file:
+    with open(main_file(path), "rb") as file:
         if not file.seekable():
             raise FormatError(f"{path} is a pipe, and pmuscope reads a file more than once. Save it first.")
         head = file.read(_HEAD_BYTES)
@@ -85,6 +85,10 @@ def _open(path: str, format: str | None, slice: str | float | None) -> Source:
     if format not in FORMATS:
         raise PmuscopeError(
             f"Unknown format {format!r}.{suggestion(format, FORMATS)} The formats are {', '.join(FORMATS)}."
+        )
+    if slice is not None and not FORMATS[format].takes_slice:
+        raise PmuscopeError(
+            f"{path} has its own times, and --slice is only for a raw stream. For a timeline, use -I."
         )
     module, _, name = FORMATS[format].opener.partition(":")
     options = (

@@ -227,3 +227,39 @@ def test_what_is_no_perf_data_is_refused(saved, tmp_path):
     with pytest.raises(pmuscope.FormatError, match="not a regular file"):
         pmuscope.read_samples(tmp_path)
     assert "--dump takes perf.data" in command("report", "--dump", saved(b"hello"), status=2).stderr
+
+
+def tasks_file():
+    """Thread 8 is sh, then make, then cc; 9 is born of make. One CPU's records come after the other's."""
+    file = Builder()
+    id = file.event(2)
+    for time_ns, name in ((3000, b"cc"), (500, b"sh"), (2000, b"make")):
+        file.record(3, file.pack("ii8s", 8, 8, name) + file.trailer(id, time_ns))
+    file.record(7, file.pack("4iQ", 9, 8, 9, 8, 2500) + file.trailer(id, 2500))
+    for time_ns, tid, period in ((1000, 8, 1), (2100, 8, 20), (3100, 8, 300), (9000, 9, 4000), (9001, 10, 5)):
+        file.sample(id, time_ns, pid=tid, tid=tid, period=period)
+    return file
+
+
+def test_a_sample_has_the_name_that_its_thread_had_then(saved):
+    rows = pmuscope.load(saved(tasks_file().stored())).totals("comm").to_pylist()
+    assert {row["comm"]: row["value"] for row in rows} == {"sh": 1, "make": 4020, "cc": 300, None: 5}
+
+
+def test_the_time_between_samples_is_given_to_no_task(saved):
+    run = pmuscope.load(saved(tasks_file().stored()))
+    assert run.timeline("2us")["value"].to_pylist() == [21, 300, 0, 0, 4005]
+    assert set(run.timeline("2us", "thread")["value"].to_pylist()) == {21, 300, 4000, 5, None}
+
+
+def test_the_directory_of_a_killed_recorder_gives_its_samples(tmp_path):
+    file = two_events()
+    (tmp_path / "data.0").write_bytes(b"".join(file.records))
+    file.records, file.features[24] = [], file.pack("Q", 1)
+    (tmp_path / "data").write_bytes(file.stored()[: 104 + 2 * (32 + 144)])
+    run = pmuscope.load(tmp_path)
+    assert (run.health.slices_delivered, run.health.complete) == (50, False)
+
+
+def test_a_period_is_refused_for_a_file_that_has_times(saved):
+    assert "use -I" in command("report", saved(two_events().stored()), "--slice", "1ms", status=2).stderr

@@ -74,7 +74,6 @@ def test_samples_and_totals_match_perf_script(options, tmp_path):
     if "-o" in options:
         path.write_bytes(piped)
     expected = scripted(path)
-    path = path / "data" if path.is_dir() else path
     table = pmuscope.read_samples(path)
     assert len(expected) > 20
     assert sorted(tuple(row.values()) for row in table.drop_columns("callchain").to_pylist()) == expected

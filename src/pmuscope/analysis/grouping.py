@@ -8,7 +8,7 @@ import numpy as np
 
 from pmuscope.errors import PmuscopeError, suggestion
 from pmuscope.linux.sysfs import natural_order
-from pmuscope.recording.layout import Key, Layout
+from pmuscope.recording.layout import NO_THREAD, Key, Layout
 from pmuscope.recording.slices import Ints
 
 CPU_KEYS = ("cpu", "core", "cluster", "die", "socket", "node")
@@ -66,6 +66,8 @@ class Grouping:
             return IGNORED
         if "within" in self._layout.channels[channel] and "region" not in self.names:
             return IGNORED  # the region around it has these counts too
+        if self._layout.channels[channel].get("thread") == NO_THREAD and THREAD_KEYS.intersection(self.names):
+            return IGNORED
         key = tuple(self._layout.key_of(channel, name) for name in self.names)
         if key not in self._numbers:
             self._numbers[key] = len(self.keys)

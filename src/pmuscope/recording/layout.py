@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from pmuscope.recording.slices import Slices
 
 Key = int | str
+NO_THREAD = -1  # the `thread` of a channel of zeros, which only says that time was watched
 
 
 @dataclass(frozen=True)

@@ -56,3 +56,9 @@ def files_named(name: str) -> list[str]:
     if found := sorted(glob.glob(pattern)):
         return found
     raise PmuscopeError(f"No file matches {name}.")
+
+
+def main_file(path: str) -> str:
+    """`perf record --threads` and `--kcore` make a directory, whose header is in the file `data`."""
+    inside = os.path.join(path, "data")
+    return inside if os.path.isfile(inside) else path

@@ -20,6 +20,7 @@ from pmuscope.formats.perfdata.constants import Feature
 from pmuscope.formats.perfdata.cursor import Cursor
 from pmuscope.formats.perfdata.header import HEADER_RECORDS, MOST_EVENTS, Header
 from pmuscope.formats.perfdata.records import Records, walk
+from pmuscope.recording.naming import main_file
 
 WINDOW_BYTES = 2 << 20
 _LARGEST_FEATURE_BYTES = 64 << 20
@@ -39,11 +40,11 @@ class PerfData:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = os.fspath(path)
+        self.path = main_file(os.fspath(path))
         self.header = Header()
         self.problems: list[str] = []
         self.record_counts: Counter[int] = Counter()
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         self.close = weakref.finalize(self, os.close, self._fd)
         self._header_read_to = 0
         status = os.fstat(self._fd)
@@ -153,6 +154,9 @@ class PerfData:
         while names.left >= _EVENT_TYPE_BYTES:
             self.header.read_event_type(Cursor(names.take(_EVENT_TYPE_BYTES), self.order))
         self._data_start = min(self._data_start, self.size)
+        # Even an unfinished file has the bits, which say whether its samples lie in other files.
+        bits = _feature_bits(fields.take(32), self.order) if header_size >= perf.FILE_HEADER_BYTES else []
+        self.header.feature_bits.update(bits)
         if not data_size:
             self.note_problem("The recorder did not finish this file; it may have been killed.")
         elif self._data_start + data_size > self.size:
@@ -161,8 +165,7 @@ class PerfData:
             )
         else:
             self._data_end = self._data_start + data_size
-            if header_size >= perf.FILE_HEADER_BYTES:
-                self._read_features(_feature_bits(fields.take(32), self.order))
+            self._read_features(bits)
 
     def _read_attrs(self, attrs_at: int, attrs_size: int, entry_size: int) -> None:
         if not 16 < entry_size <= _LARGEST_ATTR_ENTRY_BYTES or attrs_size // entry_size > MOST_EVENTS:
@@ -182,7 +185,6 @@ class PerfData:
 
     def _read_features(self, bits: list[int]) -> None:
         table = Cursor(self.read(self._data_end, 16 * len(bits)), self.order)
-        self.header.feature_bits.update(bits)
         for bit in bits:
             offset, size = table.unpack("QQ") if table.left >= 16 else (self.size, 1)
             if offset + size > self.size:

@@ -14,11 +14,11 @@ from pmuscope.formats.perfdata.reader import PerfData
 from pmuscope.formats.perfdata.sample_id import split_by
 from pmuscope.formats.perfdata.samples import Reads, SampleDecoder, Samples
 from pmuscope.formats.perfdata.survey import LATEST_NS, Survey
-from pmuscope.recording.layout import Layout
+from pmuscope.recording.layout import NO_THREAD, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 
 _SAMPLES_AT_ONCE = 1 << 17
-_EVENT, _CPU, _PID, _TID, _TIME, _PERIOD = range(6)  # the rows of a table of samples
+_EVENT, _CPU, _PID, _TID, _NAME, _TIME, _PERIOD = range(7)  # the rows of a table of samples
 
 
 class SampledSlices:
@@ -38,6 +38,7 @@ class SampledSlices:
             for samples in decoder.decode(records):
                 place = [_column(samples, name) for name in ("cpu", "pid", "tid")]
                 times = _column(samples, "time_ns").clip(self._survey.first_ns, self._survey.last_ns)
+                place.append(self._survey.task_names.at(place[-1], times))
                 if samples.reads:
                     yield from self._read_slices(samples, samples.reads, place, times, deltas)
                 else:
@@ -57,12 +58,15 @@ class SampledSlices:
             if event not in self._events or event in self._survey.read_events:
                 continue
             own = table if len(rows) == table.shape[1] else table[:, rows]
-            order, firsts = sort_by((own[_PID] << 32 | own[_TID] & 0xFFFF_FFFF, own[_CPU]))
+            order, firsts = sort_by((own[_PID] << 32 | own[_TID] & 0xFFFF_FFFF, own[_NAME], own[_CPU]))
             places = distinct(list(own[_CPU:_TIME]), order[firsts])
-            channels = [self._channel(self._pmus[event], *place) for place in places]
             set_id, times = self._set_of((self._events[event],)), own[_TIME, order]
+            channels = np.empty(len(places), np.int64)
+            for at in np.argsort(times[firsts]).tolist():  # views call a task by its newest channel's name
+                channels[at] = self._channel(self._pmus[event], *places[at])
             between = quiet.setdefault(event, _Quiet(set_id, self._survey.first_ns))
-            by_cpu = {place[0]: channel for place, channel in zip(places, channels, strict=True)}
+            cpus = sorted({place[0] for place in places})
+            by_cpu = {cpu: self._quiet_channel(self._pmus[event], cpu) for cpu in cpus}
             between.channels = by_cpu | between.channels
             yield between.until(int(times.max()) + 1, by_cpu)
             column = np.repeat(channels, np.diff(firsts, append=len(order)))
@@ -110,22 +114,22 @@ class SampledSlices:
                 enabled[rows] = block.running_ns[rows]
         return replace(block, flags=flags, enabled_ns=enabled)
 
-    def _channel_of_counter(self, pmu: str, counter: int, cpu: int, pid: int, tid: int) -> int:
+    def _channel_of_counter(self, pmu: str, counter: int, cpu: int, pid: int, tid: int, name: int) -> int:
         """What a CPU counted between two reads is not the doing of the task that the second one interrupted."""
         # Without an index of ids, the target shows only in that perf records the CPU if it watches CPUs.
         own_cpu, own_tid = self._file.header.places.get(counter, (cpu, tid if cpu < 0 else -1))
-        return self._channel(pmu, own_cpu, *((pid, tid) if own_tid >= 0 else (-1, -1)))
+        return self._channel(pmu, own_cpu, *((pid, tid, name) if own_tid >= 0 else (-1, -1, 0)))
 
-    def _add_channel(self, pmu: str, cpu: int, pid: int, tid: int) -> int:
-        task = {"pid": pid, "thread": tid, "comm": self._survey.task_names.get(tid)} if tid >= 0 else {}
+    def _quiet_channel(self, pmu: str, cpu: int) -> int:
+        return self._layout.channel(pmu=pmu, cpu=cpu if cpu >= 0 else None, thread=NO_THREAD)
+
+    def _add_channel(self, pmu: str, cpu: int, pid: int, tid: int, name: int) -> int:
+        task = {"pid": pid, "thread": tid, "comm": self._survey.task_names.names[name]} if tid >= 0 else {}
         return self._layout.channel(pmu=pmu, cpu=cpu if cpu >= 0 else None, **task)
 
 
 class _Quiet:
-    """Slices of 0 for the time between one event's samples, which was watched too and so is not unknown.
-
-    Any one channel of each CPU can carry them.
-    """
+    """Slices of 0 for the time between one event's samples, which was watched too and so is not unknown."""
 
     def __init__(self, set_id: int, start_ns: int) -> None:
         self.channels: dict[int, int] = {}  # by CPU

@@ -9,11 +9,11 @@ from pmuscope.formats.perfdata.reader import PerfData
 from pmuscope.formats.perfdata.records import Records
 from pmuscope.formats.perfdata.sample_id import read_trailers
 from pmuscope.formats.perfdata.samples import SampleDecoder
+from pmuscope.formats.perfdata.task_names import TaskNames
 from pmuscope.linux import abi
 from pmuscope.recording.slices import Flag, Ints
 
 LATEST_NS = 1 << 62  # a later time is damage, and would overflow when spans are added up
-_COMM_BYTES = 16
 
 
 class Survey:
@@ -26,8 +26,7 @@ class Survey:
         self.samples = self.records_lost = self.throttles = self._samples_lost = 0
         self.sampled_events: set[int] = set()
         self.read_events: set[int] = set()  # those whose counts some sample reads
-        self.task_names: dict[int, str] = {}  # by thread: the last name that it had
-        self._parents: dict[int, int] = {}
+        self.task_names = TaskNames()
         self._marks: dict[Flag, list[Ints]] = {Flag.LOST: [], Flag.THROTTLED: []}
         self._times_marked: dict[tuple[Flag, int], Ints] = {}
 
@@ -51,18 +50,12 @@ class Survey:
         dropped = others.of_type(abi.RECORD_LOST_SAMPLES, least_bytes=16)
         unasked = dropped.field(4, "u2") & perf.MISC_LOST_SAMPLES_BPF == 0  # not by a filter
         self._samples_lost += sum(dropped.field(8, "u8")[unasked].tolist())
-        for _, _, body in others.of_type(abi.RECORD_COMM, least_bytes=17).bodies():
-            _, tid = body.unpack("ii")
-            self.task_names[tid] = body.text(min(body.left, _COMM_BYTES))
-        forks = others.of_type(abi.RECORD_FORK, least_bytes=24)
-        self._parents.update(zip(forks.field(16, "i4").tolist(), forks.field(20, "i4").tolist(), strict=True))
+        self.task_names.add(others, trailers["time_ns"])
 
     def finish(self) -> None:
         self.records_lost = max(self.records_lost, self._samples_lost)  # newer versions of perf give both
         self.first_ns = min(self.first_ns, self.last_ns)
-        for tid, parent in self._parents.items():  # in the order of their birth
-            if parent in self.task_names:
-                self.task_names.setdefault(tid, self.task_names[parent])
+        self.task_names.finish()
 
     def flags(self, cpu: int, starts_ns: Ints, ends_ns: Ints) -> Ints:
         """For spans on one CPU, or on any if it is -1: whether records were lost or sampling was throttled."""
