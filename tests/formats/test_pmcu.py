@@ -1,12 +1,15 @@
 """Decoding recorded PMCU streams, and planning a run on a copy of a machine's sysfs."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from formats.perf_files import Builder, pmcu_perf_data, pmcu_stream
 from support import pmuscope as command
 from support import pmuscope_json, shared_data
 
 import pmuscope
+from pmuscope.analysis import totals
+from pmuscope.cli.main import main
 from pmuscope.formats import pmcu
 from pmuscope.recording.layout import HeldSource
 
@@ -247,3 +250,24 @@ def test_even_turns_get_the_estimates_of_any_others(raw, monkeypatch):
     for ours, theirs in ((run.totals("cpu"), plain.totals("cpu")), (run.timeline(4), plain.timeline(4))):
         for column in ("value", "low", "high", "coverage"):
             assert ours[column].to_pylist() == pytest.approx(theirs[column].to_pylist(), rel=1e-9)
+
+
+def test_large_streams_keep_their_pids_when_merged_or_exported(raw, tmp_path, monkeypatch):
+    data = random_stream()[0]
+    alone = raw(data).totals("pid")
+    (tmp_path / "other").write_bytes(data)
+    monkeypatch.setattr(pmcu, "ALWAYS_SPLIT_BYTES", 0)
+    both = pmuscope.load([tmp_path / "stream", tmp_path / "other"], format="pmcu")
+    assert "pid" not in both.slices().column_names
+    assert both.totals("pid")["pid"] == alone["pid"]
+    assert both.totals("pid")["value"].to_numpy() == pytest.approx(2 * alone["value"].to_numpy())
+    options = ["--format", "pmcu", "--by", "pid", "--totals", "-o", f"{tmp_path}/set/"]
+    assert main(["export", str(tmp_path / "stream"), *options]) == 0
+    assert pq.read_table(tmp_path / "set")["pid"] == alone["pid"]
+
+
+def test_totals_are_the_same_when_worked_out_a_few_events_at_a_time(raw, monkeypatch):
+    run = raw(random_stream()[0]).add_metrics("share=r10/r22")
+    expected = run.totals("pid")
+    monkeypatch.setattr(totals, "_PARTS_AT_ONCE", 3 * len(run.layout.channels))
+    assert run.totals("pid") == expected

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pmuscope.analysis.estimate import Estimated, EvenTurns, Fill, grown
 from pmuscope.analysis.grouping import IGNORED, Grouping
@@ -75,26 +76,33 @@ class Sums:
         return sums
 
     def channels_by_group(self, grouping: Grouping) -> list[dict[int, set[int]]]:
-        """For each group, the channels on which each event has slices."""
+        """For each group, the channels on which each event has slices. The events of a set share theirs."""
         groups = grouping.of_channels().tolist()
-        found: list[dict[int, set[int]]] = [defaultdict(set) for _ in grouping.keys]
+        found: list[dict[int, set[int]]] = [{} for _ in grouping.keys]
         for events, sums in self._sets.items():
+            own: dict[int, set[int]] = defaultdict(set)
             for channel in np.flatnonzero(sums["slices"]).tolist():
-                for event in events if groups[channel] != IGNORED else ():
-                    found[groups[channel]][event].add(channel)
+                own[groups[channel]].add(channel)
+            own.pop(IGNORED, None)
+            for group, channels in own.items():
+                known = found[group]
+                known |= {event: known[event] | channels if event in known else channels for event in events}
         return found
 
-    def parts(self) -> dict[str, Any]:
-        """Flat columns with an entry for each event on each of its channels."""
+    def parts(self, wanted: range, is_used: NDArray[np.bool_]) -> dict[str, Any]:
+        """Flat columns with an entry for each wanted event, numbered from 0, on each of its used channels."""
         columns: dict[str, list[Any]] = defaultdict(list)
         speedups = self._speedups()
         for events, sums in self._sets.items():
+            rows = [row for row, event in enumerate(events) if event in wanted]
+            if not rows:
+                continue
             channels = np.flatnonzero(sums["slices"])
-            columns["key"].append((np.c_[list(events)] << 32 | channels).ravel())
+            channels = channels[is_used[channels]]
+            columns["key"].append((np.take(events, np.c_[rows]) - wanted.start << 32 | channels).ravel())
             for name, array in (sums | {"speedup": speedups[events]}).items():
-                columns[name].append(
-                    np.broadcast_to(array[..., channels], (len(events), len(channels))).ravel()
-                )
+                own = array[np.c_[rows], channels] if name in _PER_EVENT else array[channels]
+                columns[name].append(np.broadcast_to(own, (len(rows), len(channels))).ravel())
         keys, entry = np.unique(np.concatenate([np.zeros(0, np.int64), *columns["key"]]), return_inverse=True)
         parts: dict[str, Any] = {"event": keys >> 32, "channel": keys & 0xFFFF_FFFF}
         for name in (*_PER_EVENT, *_PER_CHANNEL, "speedup"):  # an event may have been in more than one set

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from pmuscope.analysis.intervals import interval
 from pmuscope.analysis.metrics import Metric, Values, with_metrics
 from pmuscope.analysis.sums import Sums, reduce_at
 from pmuscope.durations import SECOND
-from pmuscope.recording.layout import Health, Layout
+from pmuscope.recording.layout import EventInfo, Health, Layout
 from pmuscope.recording.slices import Floats, Ints
 
 _FEWEST_PAIRS = 4  # of neighbouring observations, for a closed interval
 _USUAL = 4  # times the mean length of an unobserved stretch
 _NOTABLY_HELD_UP = 1.5
+_PARTS_AT_ONCE = 1 << 17  # pairs of event and channel; each takes some 400 bytes of working space
 
 
 @dataclass
@@ -35,42 +37,50 @@ def compute_totals(sums: Sums, health: Health, by: By = None) -> Totals:
     groups = grouping.of_channels()
     if not grouping.keys:
         grouping.keys.append((None,) * len(grouping.names))
-    parts = sums.parts()
-    parts = {name: column[groups[parts["channel"]] != IGNORED] for name, column in parts.items()}
-    shape = (len(layout.events), len(grouping.keys))
-    cells = parts["event"] * shape[1] + groups[parts["channel"]]
-
-    def combined(values: Floats, combine: np.ufunc = np.add) -> Floats:
-        return reduce_at(combine, cells, values, shape[0] * shape[1]).reshape(shape)
-
-    events = _estimate(parts, combined, layout, health)
+    regions, count = _region_numbers(layout), len(layout.events)
+    at_once = max(_PARTS_AT_ONCE // max(len(groups), 1), 1)
+    estimates, found = [], []
+    for first in range(0, max(count, 1), at_once):
+        wanted = range(first, min(first + at_once, count))
+        parts = sums.parts(wanted, groups != IGNORED)
+        # Parts can stand in for each other if they are of one event, and never if they are of different regions.
+        parts["peers"] = parts["event"] * (regions.max(initial=0) + 1) + regions[parts["channel"]]
+        shape = (len(wanted), len(grouping.keys))
+        combined = partial(_combined, parts["event"] * shape[1] + groups[parts["channel"]], shape)
+        estimates.append(_estimate(parts, combined, layout.events[first : wanted.stop], health))
+        found.append(_facts(parts, combined))
+    events = Values(*map(np.concatenate, zip(*estimates, strict=True)))
+    facts = {name: np.concatenate([one[name] for one in found]) for name in found[0]}
     metrics = [Metric(info, layout) for info in layout.metrics]
     values = with_metrics(
         events, metrics, health.duration_ns / SECOND, sums.channels_by_group(grouping) if metrics else []
     )
-    facts = {name: combined(parts[name]) for name in ("enabled", "offline", "suspect")}
-    facts["speedup"] = combined(parts["speedup"] * (parts["count"] > 0), np.maximum)
-    facts["parts"] = combined(np.ones(len(cells)))
-    facts["skew"] = np.maximum(
-        *(combined(parts[edge], np.maximum) - combined(parts[edge], np.minimum) for edge in ("first", "last"))
-    )
     return _RowWriter(layout, grouping, values, facts, metrics).totals()
 
 
-def _peers(parts: dict[str, Any], layout: Layout) -> Ints:
-    """Numbers the parts that can stand in for each other: those of one event, and never of different regions."""
-    numbers: dict[object, int] = {}
-    regions = np.array(
-        [numbers.setdefault(keys.get("region"), len(numbers)) for keys in layout.channels], int
+def _combined(cells: Ints, shape: tuple[int, int], values: Floats, combine: np.ufunc = np.add) -> Floats:
+    return reduce_at(combine, cells, values, shape[0] * shape[1]).reshape(shape)
+
+
+def _facts(parts: dict[str, Any], combined: Any) -> dict[str, Floats]:
+    facts = {name: combined(parts[name]) for name in ("enabled", "offline", "suspect")}
+    facts["speedup"] = combined(parts["speedup"] * (parts["count"] > 0), np.maximum)
+    facts["parts"] = combined(np.ones(len(parts["event"])))
+    facts["skew"] = np.maximum(
+        *(combined(parts[edge], np.maximum) - combined(parts[edge], np.minimum) for edge in ("first", "last"))
     )
-    peers: Ints = parts["event"] * len(numbers) + regions[parts["channel"]]
-    return peers
+    return facts
 
 
-def _estimate(parts: dict[str, Any], combined: Any, layout: Layout, health: Health) -> Values:
+def _region_numbers(layout: Layout) -> Ints:
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(keys.get("region"), len(numbers)) for keys in layout.channels], int)
+
+
+def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], health: Health) -> Values:
     with np.errstate(all="ignore"):
         # Time before a channel's first observation is filled at its own mean rate, or failing that the event's.
-        peers = _peers(parts, layout)
+        peers = parts["peers"]
         event_rate = (np.bincount(peers, parts["count"]) / np.bincount(peers, parts["running"]))[peers]
         rate = np.nan_to_num(np.where(parts["running"] > 0, parts["count"] / parts["running"], event_rate))
         fill = parts["fill"] + rate * parts["blind"]
@@ -94,8 +104,8 @@ def _estimate(parts: dict[str, Any], combined: Any, layout: Layout, health: Heal
         high = np.where(combined(parts["blind"] * np.isnan(event_rate)) > 0, np.inf, high)
         low = np.where(too_few, 0, low)
 
-        scale = np.c_[[event.scale for event in layout.events]]
-        is_level = np.c_[[event.level for event in layout.events]].astype(bool)
+        scale = np.c_[[event.scale for event in events]]
+        is_level = np.c_[[event.level for event in events]].astype(bool)
         scale = np.where(is_level, scale / estimable, scale)
         has_slices = combined(parts["slices"]) > 0
         scale = np.where(has_slices & ((running > 0) | ((enabled == 0) & ~is_level)), scale, np.nan)

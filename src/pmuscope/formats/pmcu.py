@@ -115,9 +115,8 @@ def raw_stream(path: Path, slice_ns: int | None = None) -> Stream:
 
 
 def open_raw(path: Path, slice_ns: int | None = None) -> PmcuSource:
-    source = PmcuSource(
-        [raw_stream(path, slice_ns)], Layout(about={"source": "PMCU stream"}), Health(complete=True)
-    )
+    layout = Layout(about={"source": "PMCU stream", "target": "PMCU stream"})
+    source = PmcuSource([raw_stream(path, slice_ns)], layout, Health(complete=True))
     if not slice_ns:
         source.health.note(
             f"A raw stream does not hold its period, so times assume the driver's default of "

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmuscope.durations import format_duration
 from pmuscope.linux import access
-from pmuscope.recording.layout import EventInfo, Health, Key, Layout, Source
+from pmuscope.recording.layout import EventInfo, Health, Key, Layout, Source, SplitsOnRequest
 from pmuscope.recording.slices import Slices
 
 _TOPOLOGY_KEYS = ("core", "cluster", "die", "socket", "node")
@@ -37,12 +37,22 @@ class Merged:
         self.layout, self.health = Layout(wall_start_ns=wall_start_ns), Health()
         tables = _Tables(self.layout)
         self._parts = [_Part(path, source, tables) for path, source in sources.items()]
+        self._splitting = [source for source in sources.values() if isinstance(source, SplitsOnRequest)]
         self._describe()
 
     def blocks(self) -> Iterator[Slices]:
         yield from heapq.merge(*(part.blocks() for part in self._parts), key=lambda block: block.end_ns.max())
         self._describe()
         self._add_up_health()
+
+    @property
+    def split_by_thread(self) -> bool:
+        return all(source.split_by_thread for source in self._splitting)
+
+    @split_by_thread.setter
+    def split_by_thread(self, wanted: bool) -> None:
+        for source in self._splitting:
+            source.split_by_thread = wanted
 
     def by_host(self) -> dict[str, Merged]:
         """A source for each host, all on this one's clock."""
