@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _VALUES_PER_STRETCH = 1 << 19
+_WHOLE_RUN_NS = 1 << 62  # totals are one bucket
 
 
 class Run:
@@ -118,7 +119,7 @@ class Run:
         self._prepare_for(by)
         summary = summary_for(self.source.layout)
         outline = summary.add_outline(by)
-        self._read(summary)
+        self._read(summary, MS)
         return outline
 
     def buckets(self, width_ns: int, by: By = None, *, held_at_once: bool = False) -> Iterator[Buckets]:
@@ -157,16 +158,16 @@ class Run:
             source.split_by_thread, self._sums = True, None
 
     def _read_once(self) -> Sums:
-        return self._sums or self._read(summary_for(self.source.layout))
+        return self._sums or self._read(summary_for(self.source.layout), _WHOLE_RUN_NS)
 
-    def _read(self, summary: Summary) -> Sums:
+    def _read(self, summary: Summary, width_ns: int) -> Sums:
         earliest_ns: list[int] = []
 
         def noted(block: Slices) -> Slices:
             earliest_ns.append(int(block.start_ns.min(initial=1 << 62)))
             return block
 
-        summary.add(map(noted, self._blocks(MS)))
+        summary.add(map(noted, self._blocks(width_ns)))
         self._earliest_from_ns = list(itertools.accumulate(reversed(earliest_ns), min))[::-1]
         self._sums = summary.sums
         self._repeats = summary if isinstance(summary, RepeatedSummary) else None

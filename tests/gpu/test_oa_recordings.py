@@ -250,7 +250,7 @@ def test_nothing_of_this_is_imported_without_a_gpu_event():
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("width_ns", [100_000, 1_000_000])
+@pytest.mark.parametrize("width_ns", [100_000, 1_000_000, 10**10])
 def test_summed_blocks_give_the_same_totals_and_buckets(width_ns, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_CHUNK_BYTES", 200_000)
     random, count = np.random.default_rng(1), 3000

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Values(NamedTuple):
-    """Arrays of one shape: [row, group] for totals, and [row, group, bucket] for a timeline."""
+    """Arrays of one shape: [row, group] for totals, and [row, group, bucket] for a timeline.
+
+    To save work, exact values are their own `low` and `high`, and whole coverage may be a broadcast 1.
+    """
 
     value: Floats
     low: Floats
@@ -40,6 +43,10 @@ class Metric:
         known: dict[str, Floats | float] = {"duration_time": seconds, **self._scope(channels, len(shape))}
         known |= {name: events.value[event] for name, event in self.inputs.items()}
         value = np.broadcast_to(self._formula.evaluate(known) * self.info.scale, shape)
+        is_whole = _is_whole(events.coverage)
+        coverage = np.broadcast_to(1.0, shape) if is_whole else events.coverage[rows].min(axis=0, initial=1)
+        if events.low is events.high:
+            return Values(value, value, value, coverage)
         below, above = np.zeros(shape), np.zeros(shape)
         # Move one event at a time to each of its bounds, and add the effects as independent errors.
         for name, event in self.inputs.items():
@@ -50,7 +57,7 @@ class Metric:
                 below += np.minimum(shifts.min(axis=0), 0) ** 2
                 above += np.maximum(shifts.max(axis=0), 0) ** 2
         below, above = (np.where(spread > 1e60, np.inf, np.sqrt(spread)) for spread in (below, above))
-        return Values(value, value - below, value + above, events.coverage[rows].min(axis=0, initial=1))
+        return Values(value, value - below, value + above, coverage)
 
     def _scope(self, channels: Sequence[Mapping[int, set[int]]], dimensions: int) -> dict[str, Floats]:
         if len(self._formula.leaves) == len(self._formula.names):
@@ -80,4 +87,15 @@ def with_metrics(
     if not metrics:
         return events
     rows = [metric.evaluate(events, seconds, channels) for metric in metrics]
-    return Values(*(np.concatenate([own, [row[field] for row in rows]]) for field, own in enumerate(events)))
+
+    def joined(field: str) -> Floats:
+        return np.concatenate([getattr(events, field), *(getattr(row, field)[None] for row in rows)])
+
+    value = joined("value")
+    low, high = (value, value) if events.low is events.high else (joined("low"), joined("high"))
+    is_whole = _is_whole(events.coverage)
+    return Values(value, low, high, np.broadcast_to(1.0, value.shape) if is_whole else joined("coverage"))
+
+
+def _is_whole(coverage: Floats) -> bool:
+    return not any(coverage.strides) and bool((coverage.flat[:1] == 1).all())

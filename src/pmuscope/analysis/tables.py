@@ -15,7 +15,6 @@ from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Slices
 
 _NUMERIC_KEYS = ("cpu", "socket", "node", "thread", "pid")
-_HIDDEN_KEYS = ("spans", "restates")
 
 
 def _key_array(name: str, values: Sequence[Any], repeats: int = 1) -> pa.Array:
@@ -48,6 +47,8 @@ def timeline_table(buckets: Buckets, *, dictionary: bool = False) -> pa.Table:
     count = len(buckets.time_ns)
 
     def numbers(values: Any) -> pa.Array:
+        if values.size and not any(values.strides):
+            return number_array(np.full(count * len(rows), values.flat[0]))
         return number_array(values[rows, groups].T.ravel())
 
     def labels(name: str, choices: Sequence[Any], indexes: Any) -> pa.Array:
@@ -79,11 +80,12 @@ class SliceTables:
         self._layout = layout
         self._names = pa.array([event.name for event in layout.events], pa.string())
         self._restates = np.array(["restates" in keys for keys in layout.channels], bool)
-        names = dict.fromkeys(["pmu", "cpu", *(name for keys in layout.channels for name in keys)])
+        shown = (keys for keys in layout.channels if "restates" not in keys)
+        names = dict.fromkeys(["pmu", "cpu", *(name for keys in shown for name in keys)])
         self._keys = {
             name: _key_array(name, [keys.get(name) for keys in layout.channels])
             for name in names
-            if name not in _HIDDEN_KEYS
+            if name != "spans"
         }
 
     def table(self, block: Slices | None) -> pa.Table:

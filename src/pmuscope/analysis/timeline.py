@@ -47,9 +47,10 @@ class Evaluator(NamedTuple):
 
     def values(self, tally: Tally) -> Values:
         is_known, scale = self._scale(tally)
-        enabled, running = tally.times[_ENABLED], tally.times[_RUNNING]
+        _, enabled, running, _ = _distinct_times(tally)
         with np.errstate(all="ignore"):
             coverage = np.where(enabled > 1e-6, running / enabled, is_known).astype(float).clip(0, 1)
+        coverage = np.broadcast_to(1.0 if (coverage == 1).all() else coverage, tally.counts.shape)
         if tally.unseen is None:
             value = low = high = tally.counts * scale
         else:
@@ -65,17 +66,22 @@ class Evaluator(NamedTuple):
         counts = tally.counts if tally.unseen is None else tally.counts + np.maximum(tally.unseen[0], 0)
         value = counts * self._scale(tally)[1]
         exact = Values(value, value, value, np.broadcast_to(1.0, value.shape))
-        rows = [metric.evaluate(exact, tally.seconds, self.channels).value for metric in self.metrics]
-        return np.concatenate([value, rows]) if rows else value
+        return with_metrics(exact, self.metrics, tally.seconds, self.channels).value
 
     def _scale(self, tally: Tally) -> tuple[NDArray[np.bool_], Floats]:
-        touched, enabled, running, estimated = tally.times
+        touched, enabled, running, estimated = _distinct_times(tally)
         seen = running + estimated
         is_known = (touched > 1e-6) & ((seen > 1e-6) | (enabled <= 1e-6))
         scale = np.where(is_known, np.reshape([event.scale for event in self.events], (-1, 1, 1)), np.nan)
         levels = [index for index, event in enumerate(self.events) if event.level]
-        scale[levels] /= np.where(seen[levels] > 0, seen[levels], np.nan)
+        seen = np.broadcast_to(seen, scale.shape)[levels]
+        scale[levels] /= np.where(seen > 0, seen, np.nan)
         return is_known, scale
+
+
+def _distinct_times(tally: Tally) -> NDArray[Any]:
+    """One event's times, if all share them."""
+    return tally.times if tally.times.strides[1] else tally.times[:, :1]
 
 
 @dataclass
@@ -283,7 +289,9 @@ class Timeline:
         for track in list(self._waiting):
             self._spread_waiting(track)
         shape = (len(self._layout.events), len(self._grouping.keys), count)
-        counts, times = np.zeros(shape), np.zeros((_COUNTS + 1, *shape), np.float32)
+        shares_times = all(events == tuple(range(shape[0])) for events, _ in self._tracks)
+        times = np.zeros((_COUNTS + 1, 1 if shares_times else shape[0], *shape[1:]), np.float32)
+        counts = np.zeros(shape)
         unseen = None
         for (events, is_estimate), cells in self._tracks.items():
             taken, self._tracks[events, is_estimate] = cells[:, : shape[1], :count], cells[:, :, count:]
@@ -303,6 +311,7 @@ class Timeline:
                     times[row][where] += taken[row]
         time_ns = (self._first + np.arange(count)) * self.width_ns
         self._first += count
+        times = np.broadcast_to(times, (len(times), *shape)) if shares_times else times
         seconds = np.minimum(self._end_ns - time_ns, self.width_ns) / SECOND
         return self._buckets(time_ns, Tally(seconds, counts, times, unseen))
 

@@ -111,7 +111,9 @@ class Slices:
     def by_channel(self) -> Slices:
         if (self.channel[1:] >= self.channel[:-1]).all():
             return self
-        return self.take(np.argsort(self.channel, kind="stable"))
+        order = np.argsort(self.channel, kind="stable")  # np.take is several times faster than indexing
+        columns = [getattr(self, name).take(order, axis=-1) for name in (*PER_SLICE_FIELDS, "values")]
+        return Slices(self.set_id, *columns)
 
 
 def run_starts(keys: NDArray[Any]) -> Ints:

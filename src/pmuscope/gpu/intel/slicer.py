@@ -26,6 +26,7 @@ _FEWEST_PAIRS_SUMMED = 4
 _IDLE = 0xFFFFFFFF
 _FASTEST_GPU_HZ = 3_000_000_000
 _LONGEST_PAIR_SECONDS = 24 * 3600  # a 64-bit timestamp that leaps further is damaged
+_Mask = NDArray[np.bool_]
 
 
 class Slicer:
@@ -37,6 +38,7 @@ class Slicer:
         self.end_ns = 0
         self._gpu, self._format, self._clock = gpu, report_format, clock
         self._layout, self._health, self._set_id = layout, health, set_id
+        self._time_alone = report_format.keeping(())
         self._previous: Words | None = None
         self._ticks = 0  # of the previous report
         self._losses: list[tuple[int, int]] = []  # (type, position of the next report)
@@ -68,14 +70,14 @@ class Slicer:
         previous, self._previous = self._previous, reports[-1].copy()
         headers = transposed(previous[:HEADER_WORDS], reports[:, :HEADER_WORDS])
         channels = self._channels(headers[:, :-1])
-        ticks, flags, unseen = self._judge(self._format.keeping(()).deltas(headers)[TIME])
+        ticks, flags, unseen = self._judge(self._time_alone.deltas(headers)[TIME])
         times = np.maximum(self._clock.cpu_ns(ticks), self.end_ns)
         times[0], self.end_ns = self.end_ns, int(times[-1])
 
         kept = np.arange(len(times))  # the reports at which slices begin and end
         if width_ns * self._clock.hz > _FEWEST_PAIRS_SUMMED * self.period_ticks * SECOND:
             buckets = (times - self._layout.start_ns) // width_ns
-            kept = self._needed(reports, channels, (flags != 0) | (buckets[1:] != buckets[:-1]))
+            kept = self._needed(reports, channels, flags != 0, buckets[1:] != buckets[:-1])
             reports = reports[kept[1:] - 1]
         values, pairs = self._format.deltas(transposed(previous, reports)), kept[:-1]
         if self._format.counters[TIME].bits == 64:
@@ -89,17 +91,23 @@ class Slicer:
             self._set_id, channels[pairs], start, end, values, running_ns=running, flags=flags[pairs]
         )
 
-    def _needed(self, reports: Words, channels: Ints, alone: NDArray[np.bool_]) -> Ints:
+    def _needed(self, reports: Words, channels: Ints, flagged: _Mask, crossing: _Mask) -> Ints:
         """The reports that cannot be skipped, counting the one before `reports` as 0.
 
-        While no counter wraps, adjacent differences add up to the difference between the two ends.
+        While no counter wraps, adjacent differences add up to the difference between the two ends. A gap is
+        estimated from its channel's pairs on either side, so any that could be one of those stays as it is.
         """
-        alone[0] = True
-        alone[1 + self._format.wrapping_pairs(reports)] = True
-        is_needed = alone[:-1] | alone[1:] | (channels[:-1] != channels[1:])
-        return np.flatnonzero(np.r_[True, is_needed, True])
+        wrapping = 1 + self._format.wrapping_pairs(reports)
+        alone = flagged | crossing
+        alone[[0, -1]] = alone[wrapping] = True
+        if self._format.counters[TIME].bits == 64:  # a fall may be a reset
+            flagged[wrapping] = flagged[0] = True
+        is_break = flagged[:-1] | flagged[1:] | (channels[:-1] != channels[1:])
+        alone[:-1] |= is_break
+        alone[1:] |= is_break
+        return np.flatnonzero(np.r_[True, alone[:-1] | alone[1:], True])
 
-    def _judge(self, steps: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+    def _judge(self, steps: Ints) -> tuple[Ints, Ints, _Mask]:
         """The ticks of each report, and each pair's flags and whether its differences mean nothing."""
         count = len(steps)
         first_end = self.position - count  # the position of the report that ends the first pair
@@ -122,7 +130,7 @@ class Slicer:
         flags[unseen] = Flag.LOST
         return ticks, flags, unseen
 
-    def _account(self, steps: Ints, flags: Ints, unseen: NDArray[np.bool_]) -> None:
+    def _account(self, steps: Ints, flags: Ints, unseen: _Mask) -> None:
         lost = flags == Flag.LOST
         periods = np.rint(steps[lost] / max(self.period_ticks, 1)).clip(1)
         self._health.slices_due += int(periods.sum() + np.count_nonzero(~lost))
