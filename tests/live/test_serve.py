@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -115,3 +116,14 @@ def test_a_taken_port_is_refused_before_the_command_runs(tmp_path):
 
 def test_unbounded_labels_are_refused():
     assert "fixed set of values" in pmuscope("serve", "--port", 0, "--by", "thread", status=2).stderr
+
+
+def test_clients_that_hang_up_leave_no_traceback():
+    with exporter("-e", "page-faults", "--", "cat") as (process, url):
+        for request in (b"", b"GET /met", b"GET /absent HTTP/1.1\r\n\r\n"):
+            with socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)) as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                client.sendall(request)
+        assert "pmuscope_slice_seconds" in get(url)
+        process.stdin.close()
+        assert "Traceback" not in process.stderr.read()

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         from pmuscope.views.prometheus import Exporter, Server
     except ModuleNotFoundError:
         raise PmuscopeError(
-            'serve needs prometheus-client. Install it with: pip install ".[serve]"'
+            'serve needs prometheus-client. Install it with `pip install ".[serve]"`.'
         ) from None
     prepared = prepare(options.request_of(args, resolution_ns=DEFAULT_SLICE_NS, by=by))
     with Session(prepared, options.tell) as session:

@@ -150,6 +150,10 @@ class _Handler(MetricsHandler):
     server: Server
     timeout = 10
 
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # the scraper gave up, or a health check only connected
+            super().handle()
+
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         options = parse_qs(query)
@@ -159,8 +163,7 @@ class _Handler(MetricsHandler):
         self.path = path  # the library's filter by name needs a registry that keeps no windows
         self._scraper = (self.client_address[0], self.headers.get("User-Agent"), *options.get("scraper", ()))
         self.registry = self
-        with contextlib.suppress(OSError):  # the scraper gave up
-            super().do_GET()
+        super().do_GET()
 
     def collect(self) -> list[Metric]:
         return self.server.exporter.scrape(self._scraper)
