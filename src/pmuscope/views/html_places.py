@@ -128,12 +128,9 @@ def describe_regions(run: Run, columns: Columns, packer: Packer) -> list[dict[st
     regions = list(dict.fromkeys(name for name in names if name is not None))
     number_of = {name: number for number, name in enumerate(regions)}
     region_of = np.array([number_of.get(name, 0) for name in names], np.int64)  # type: ignore[arg-type]
-    is_outermost = np.array([keys.get("within") != keys.get("region") for keys in layout.channels], bool)
     time_ns = np.zeros(len(regions))
     for channels, start_ns, end_ns in region_spans(run):
-        time_ns += np.bincount(
-            region_of[channels], (end_ns - start_ns) * is_outermost[channels], len(regions)
-        )
+        time_ns += np.bincount(region_of[channels], end_ns - start_ns, len(regions))
     order = np.argsort(-time_ns, kind="stable")
     lane_of = np.minimum(np.argsort(order), _MOST_LANES)
     # A span adds 1 to the slope of "time so far" at its start, and takes it away at its end.
