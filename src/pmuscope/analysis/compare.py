@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from pmuscope.analysis.repeats import TAIL, Row, Sample, key_order
+from pmuscope.analysis.grouping import key_order
+from pmuscope.analysis.repeats import TAIL, Row, Sample
 from pmuscope.analysis.repeats_student import t_quantile
 from pmuscope.analysis.totals import Totals
 from pmuscope.durations import MS, SECOND
@@ -46,7 +47,7 @@ def side_of(layout: Layout, runs: Sequence[Totals], *, per_second: bool = False)
     series = {}
     for (index, key), rows in rows_of.items():
         name, unit = rows[0]["name"], rows[0]["unit"]
-        is_count = index < len(layout.events) and not layout.events[index].level
+        is_count = layout.is_count(index)
         least_stddev = _ROUNDING_STDDEV * layout.events[index].scale if is_count else 0
         if unit == "msec":  # as perf prints the clocks
             rows, unit, least_stddev = [_scaled(row, MS) for row in rows], "ns", 0

@@ -40,6 +40,10 @@ def parse_by(by: By, layout: Layout | None = None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def key_order(key: Sequence[Key | None]) -> list[tuple[bool, list[str | int]]]:
+    return [(part is None, natural_order(str(part))) for part in key]
+
+
 class Grouping:
     """Numbers the groups as their channels appear. Pass `final` once the layout has all its channels."""
 
@@ -76,7 +80,4 @@ class Grouping:
 
     def in_order(self) -> list[int]:
         """The groups, sorted by their keys as a person would."""
-        return sorted(
-            range(len(self.keys)),
-            key=lambda group: [(key is None, natural_order(str(key))) for key in self.keys[group]],
-        )
+        return sorted(range(len(self.keys)), key=lambda group: key_order(self.keys[group]))

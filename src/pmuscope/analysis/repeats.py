@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pmuscope.analysis.grouping import By, parse_by
+from pmuscope.analysis.grouping import By, key_order, parse_by
 from pmuscope.analysis.repeats_student import t_quantile
 from pmuscope.analysis.summary import Summary
 from pmuscope.analysis.totals import Totals, compute_totals
-from pmuscope.linux.sysfs import natural_order
 from pmuscope.recording.layout import Health, Key, Layout
 from pmuscope.recording.slices import Slices
 
@@ -127,10 +126,6 @@ class RepeatedSummary(Summary):
         cells = sorted(rows_of, key=lambda cell: (cell[0], key_order(cell[1])))
         expected = 1 if "run" in keys else len(runs)
         return Totals(keys, [_mean_row(rows_of[cell], expected) for cell in cells], cells)
-
-
-def key_order(key: Sequence[Any]) -> list[Any]:
-    return [(part is None, natural_order(str(part))) for part in key]
 
 
 def timed(totals: Totals, duration_ns: int) -> Totals:

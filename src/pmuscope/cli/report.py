@@ -8,6 +8,7 @@ import sys
 from pmuscope.analysis.selection import select_series, select_totals
 from pmuscope.cli import inputs, options
 from pmuscope.cli.output import create_text
+from pmuscope.errors import PmuscopeError
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
 
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
         for path in args.files:
             sys.stdout.writelines(dump(path, args.format))
         return 0
+    if args.html and not args.json and (args.only or args.nonzero or args.sort):
+        raise PmuscopeError("The page has its own filter and order. Drop --only, --nonzero and --sort.")
     results = inputs.open_files(args, output=args.html)
     if args.html:
         from pmuscope.views.html import render_html

@@ -82,6 +82,10 @@ class Layout:
             self.channels.append(present)
         return index
 
+    def is_count(self, row: int) -> bool:
+        """Whether a row of the results adds up over time. Levels do not, nor metrics, which follow the events."""
+        return row < len(self.events) and not self.events[row].level
+
     def key_of(self, channel: int, name: str) -> Key | None:
         """A channel's own key, or else that of its CPU, or else the run's host."""
         keys = self.channels[channel]

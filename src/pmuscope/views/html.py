@@ -17,7 +17,7 @@ from pmuscope.analysis.phases import find_phases
 from pmuscope.analysis.totals import Totals
 from pmuscope.errors import PmuscopeError
 from pmuscope.run import Run
-from pmuscope.views.html_columns import Columns, Packer, is_count, reduce_timeline
+from pmuscope.views.html_columns import Columns, Packer, reduce_timeline
 from pmuscope.views.html_places import describe_places, describe_regions, start_shapes
 from pmuscope.views.json_output import plain
 from pmuscope.views.resolution import bucket_width_ns
@@ -107,7 +107,7 @@ def _describe_total(run: Run, total: dict[str, Any], row: int) -> dict[str, Any]
     return described | {
         "row": row,
         "quality": total["quality"],
-        "is_count": is_count(run.layout, row),
+        "is_count": run.layout.is_count(row),
         "is_metric": row >= len(run.layout.events),
         "duration_ns": total.get("duration_ns") or run.health.duration_ns,
     }

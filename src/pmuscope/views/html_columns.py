@@ -34,12 +34,8 @@ class Columns:
         return int(self.planes["value"].shape[1])
 
 
-def is_count(layout: Layout, row: int) -> bool:
-    return row < len(layout.events) and not layout.events[row].level
-
-
 def as_rates(values: Floats, seconds: Floats, layout: Layout) -> Floats:
-    counts = np.array([is_count(layout, row) for row in range(len(values))], bool)
+    counts = np.array([layout.is_count(row) for row in range(len(values))], bool)
     return values / np.where(counts[:, None], np.maximum(seconds, 1e-9), 1)[:, None]
 
 

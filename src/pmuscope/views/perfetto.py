@@ -79,7 +79,7 @@ class _Counters:
             keys = zip(buckets.key_names, buckets.keys[group], strict=True)
             folder = trace.folder(["counters", *(f"{name} {key}" for name, key in keys if key is not None)])
             unit = buckets.units[row]
-            if row < len(layout.events) and not layout.events[row].level:
+            if layout.is_count(row):
                 unit = f"{unit} per {format_duration(width_ns)}".strip()
             self._places.append((buckets.names[row], folder))
             tracks.append(trace.add_track(buckets.names[row], folder, unit))

@@ -51,7 +51,7 @@ def _totals_table(layout: Layout, health: Health, totals: Totals, outline: Timel
     names.pop(None, None)
     rows = []
     for row, cell in zip(totals.rows, totals.cells, strict=True):
-        is_count = cell[0] < len(layout.events) and not layout.events[cell[0]].level
+        is_count = layout.is_count(cell[0])
         factor, unit = (1 / MS, "ms") if row["unit"] == "ns" and is_count else (1, row["unit"])
         whole = is_count and not unit and layout.events[cell[0]].scale == 1 and not row.get("stddev")
         value = None if row["value"] is None else round(row["value"]) if whole else row["value"] * factor

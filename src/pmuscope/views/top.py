@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pmuscope.analysis.grouping import key_order
 from pmuscope.analysis.recent_board import HISTORY, Panel
-from pmuscope.analysis.repeats import key_order
 from pmuscope.durations import MS, format_duration
 from pmuscope.events.listing import matches
 from pmuscope.recording.layout import Health, Layout
