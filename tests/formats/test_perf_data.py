@@ -238,18 +238,25 @@ def tasks_file():
     file.record(7, file.pack("4iQ", 9, 8, 9, 8, 2500) + file.trailer(id, 2500))
     for time_ns, tid, period in ((1000, 8, 1), (2100, 8, 20), (3100, 8, 300), (9000, 9, 4000), (9001, 10, 5)):
         file.sample(id, time_ns, pid=tid, tid=tid, period=period)
+    file.sample(id, 9002, pid=0, tid=0, period=60)
     return file
 
 
 def test_a_sample_has_the_name_that_its_thread_had_then(saved):
     rows = pmuscope.load(saved(tasks_file().stored())).totals("comm").to_pylist()
-    assert {row["comm"]: row["value"] for row in rows} == {"sh": 1, "make": 4020, "cc": 300, None: 5}
+    assert {row["comm"]: row["value"] for row in rows} == {
+        "sh": 1,
+        "make": 4020,
+        "cc": 300,
+        "swapper": 60,
+        None: 5,
+    }
 
 
 def test_the_time_between_samples_is_given_to_no_task(saved):
     run = pmuscope.load(saved(tasks_file().stored()))
-    assert run.timeline("2us")["value"].to_pylist() == [21, 300, 0, 0, 4005]
-    assert set(run.timeline("2us", "thread")["value"].to_pylist()) == {21, 300, 4000, 5, None}
+    assert run.timeline("2us")["value"].to_pylist() == [21, 300, 0, 0, 4065]
+    assert set(run.timeline("2us", "thread")["value"].to_pylist()) == {21, 300, 4000, 5, 60, None}
 
 
 def test_the_directory_of_a_killed_recorder_gives_its_samples(tmp_path):

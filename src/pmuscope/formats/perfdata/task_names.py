@@ -16,7 +16,8 @@ class TaskNames:
     """Pass each batch to `add`, then call `finish`. `at` then gives indexes into `names`, whose first is None."""
 
     def __init__(self) -> None:
-        self._changes: list[tuple[int, int, str | int]] = []  # time, thread, and its new name or its parent
+        # A time, a thread, and its new name or its parent. No record names the idle task.
+        self._changes: list[tuple[int, int, str | int]] = [(-1, 0, "swapper")]
 
     def add(self, records: Records, times_ns: Ints) -> None:
         is_comm = (records.types == abi.RECORD_COMM) & (records.sizes > _COMM_NAME_AT)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from pmuscope.errors import FormatError
@@ -52,8 +53,10 @@ class ReportFormat:
 
     def wrapping_pairs(self, reports: Words) -> Ints:
         """Every pair in which a counter may have wrapped, with repeats: a word falls, or a high byte changes."""
-        earlier, later = reports[:-1], reports[1:]
-        found: Ints = np.flatnonzero(later < earlier) // reports.shape[1]
+        # One long comparison is faster than one for each report, even with the record headers between them.
+        stride = reports.strides[0] // 4
+        words = as_strided(reports, ((len(reports) - 1) * stride + reports.shape[1],), (4,))
+        found: Ints = np.flatnonzero(words[stride:] < words[:-stride]) // stride
         if any(counter.bits == 40 for counter in self.counters):
             # Four high bytes share a word, so its order says nothing about theirs.
             high = np.ascontiguousarray(reports[:, _HIGH_BYTES // 4 : _HIGH_BYTES // 4 + 8]).view(np.uint64)
