@@ -11,6 +11,12 @@ from pmuscope.errors import FormatError, PmuscopeError
 Path = str | os.PathLike[str]
 
 
+def cache_directory() -> str:
+    """Where pmuscope keeps what it can make again. It may not exist yet."""
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    return os.path.join(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "pmuscope")
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
     """Read a UTF-8 file, with or without a BOM, refusing one longer than `limit_bytes`."""
     with open(path, "rb") as file:

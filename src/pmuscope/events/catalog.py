@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pmuscope.errors import FormatError
 from pmuscope.events.catalog_cpuid import cpu_id_matches
 from pmuscope.events.pmus import Alias, Pmu
+from pmuscope.files import cache_directory
 
 if TYPE_CHECKING:
     import sqlite3
@@ -21,9 +22,7 @@ ANY_MODEL = ""  # the model of entries that go by a PMU's identifier instead of 
 
 def index_path() -> str:
     """The index is an SQLite file. Its name changes with its tables."""
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    root = cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")
-    return os.path.join(root, "pmuscope", "catalog-1.sqlite")
+    return os.path.join(cache_directory(), "catalog-1.sqlite")
 
 
 class Place(NamedTuple):

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from pmuscope.errors import EventError, FormatError
-from pmuscope.events.catalog import index_path
 from pmuscope.events.formula import Formula
-from pmuscope.files import read_text
+from pmuscope.files import cache_directory, read_text
 from pmuscope.gpu.intel.equations import Equation, Translator
 from pmuscope.gpu.intel.platforms import Gpu, Platform
 from pmuscope.gpu.intel.reports import MPEC8, ReportFormat
@@ -153,7 +152,7 @@ def parse_sets(text: str, path: str) -> list[MetricSet]:
 
 
 def _directory() -> str:
-    return os.path.join(os.path.dirname(index_path()), "oa")
+    return os.path.join(cache_directory(), "oa")
 
 
 def find_files(source: str) -> list[str]:
