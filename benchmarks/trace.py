@@ -6,6 +6,7 @@ The trace is OpenCSD's `bugfix-exact-match` snapshot from the test data, repeate
 import ctypes
 import json
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -74,13 +75,18 @@ def compare_with_perf(directory):
     show("trace blocks", f"{cost.wall_s:.2f} s, {ratio:.0f}x perf", ratio >= 20, "20x")
 
 
+def cpu_seconds():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def least_time(*functions, repeats=5):
-    """Taking turns, so that a slow spell of the machine falls on all alike."""
+    """CPU seconds, with those of children. They take turns, so that a slow spell falls on all alike."""
     times = np.zeros((repeats, len(functions)))
     for repeat, index in np.ndindex(times.shape):
-        began = time.perf_counter()
+        began = cpu_seconds()
         functions[index]()
-        times[repeat, index] = time.perf_counter() - began
+        times[repeat, index] = cpu_seconds() - began
     return times.min(axis=0)
 
 
@@ -106,7 +112,7 @@ def compare_with_the_bare_library(directory):
     bare_s, ours_s = least_time(bare, lambda: decode_trace(path, symfs=compiler_directory()))
     show("OpenCSD with an empty callback", f"{len(trace) / bare_s / 1e6:.2f} MB/s")
     figure = f"{len(trace) / ours_s / 1e6:.2f} MB/s, {bare_s / ours_s:.0%} of that"
-    show("all of decode_trace, in one process", figure)
+    show("all of decode_trace, in one process", figure, bare_s / ours_s >= 0.96, "96%")
 
 
 def check_that_splitting_is_linear(directory):

@@ -2,11 +2,12 @@
 
 import json
 import struct
+import subprocess
 
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from support import pmuscope
+from support import need_tool, pmuscope
 from trace_files import PID, Recording, assemble, unit
 
 from pmuscope.errors import PmuscopeError
@@ -168,6 +169,38 @@ def test_another_build_of_the_binary_is_not_used(tmp_path, programs):
         "trace", "decode", tmp_path / "perf.data", "--autofdo", tmp_path / "profile.txt", status=2
     )
     assert "no profile to write" in done.stderr
+
+
+def test_a_file_that_cannot_be_the_traced_code_is_not_used(tmp_path, programs):
+    def why_missing(path, build_id):
+        with Recording(tmp_path / "perf.data") as recording:
+            recording.map(path, BASE, 0x2000, build_id=build_id)
+            recording.blocks(SYNC + one_call(), flags=RAW)
+        (row,) = decode_trace(tmp_path / "perf.data").binaries
+        assert row["instructions"] == 0
+        return row["why_missing"]
+
+    traced = elf.build_id(str(programs[1]))
+    (tmp_path / "script").write_text("#!/bin/sh\n" * 1000)
+    assert "another build" in why_missing(tmp_path / "script", traced)
+    nameless = assemble(PROGRAM.format(nops=20), tmp_path / "nameless", "-Wl,--build-id=none")
+    assert "another build" in why_missing(nameless, traced)
+    objcopy = need_tool("aarch64-linux-gnu-objcopy")
+    subprocess.run([objcopy, "--only-keep-debug", programs[1], tmp_path / "debug"], check=True)
+    assert "only debugging information" in why_missing(tmp_path / "debug", traced)
+    code = programs[1].read_bytes()
+    (tmp_path / "x86").write_bytes(code[:18] + struct.pack("<H", 62) + code[20:])  # e_machine
+    assert "not for Arm" in why_missing(tmp_path / "x86", b"")
+
+
+def test_options_that_would_do_nothing_are_refused(two_calls, tmp_path):
+    for options, message in (
+        (("--table", "ranges"), "Add -o"),
+        (("--vmlinux", tmp_path / "absent"), "is no file"),
+    ):
+        assert message in pmuscope("trace", "decode", two_calls, *options, status=2).stderr
+    with pytest.raises(PmuscopeError, match="out of range"):
+        decode_trace(two_calls, jobs=-1)
 
 
 def test_a_kernel_that_was_moved_is_read_from_vmlinux(tmp_path, programs):

@@ -9,11 +9,14 @@ from trace_files import assemble
 from pmuscope.capture.target import Target
 from pmuscope.cli.main import main
 from pmuscope.durations import MS
+from pmuscope.events.resolver import Resolver
 from pmuscope.formats.perfdata.auxtrace import read_aux
 from pmuscope.formats.perfdata.reader import PerfData
 from pmuscope.linux.sysfs import Sysfs
+from pmuscope.trace import opencsd
 from pmuscope.trace.account import Account, Harvest
 from pmuscope.trace.budget import Tuner
+from pmuscope.trace.checkup import check_trace
 from pmuscope.trace.info import Clock, auxtrace_info
 from pmuscope.trace.setup import Setup, TraceRequest
 
@@ -41,6 +44,15 @@ def machine(root, pmu="cs_etm", files=CS_ETM, unit=A53, cpus=4):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
     return root
+
+
+def test_the_checkup_names_the_trace_pmu_and_a_missing_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(opencsd, "LIBRARY", "libabsent.so.1")
+    monkeypatch.setattr(opencsd, "library", opencsd.library.__wrapped__)
+    recording, decoding = check_trace(Resolver(Sysfs(str(machine(tmp_path)))))
+    assert (recording.ok, decoding.ok) == (True, False)
+    assert "cs_etm" in recording.detail
+    assert "apt install libopencsd1" in decoding.detail
 
 
 @pytest.fixture

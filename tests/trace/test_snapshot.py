@@ -1,5 +1,6 @@
 """Snapshot directories as people have them, and what decoding needs installed."""
 
+import json
 import os
 import random
 import shutil
@@ -10,7 +11,7 @@ import pytest
 from support import pmuscope, shared_data
 
 from pmuscope.errors import PmuscopeError
-from pmuscope.trace import opencsd
+from pmuscope.trace import native, opencsd
 from pmuscope.trace.opening import decode_trace
 
 
@@ -100,6 +101,35 @@ def test_a_missing_library_gets_the_install_command(monkeypatch):
     monkeypatch.setattr(opencsd, "LIBRARY", "libopencsd_absent.so.1")
     with pytest.raises(PmuscopeError, match="apt install libopencsd1"):
         opencsd.library.__wrapped__()
+
+
+def test_a_snapshot_refuses_other_places_for_its_code(snapshot, tmp_path):
+    with pytest.raises(PmuscopeError, match="names its own code"):
+        decode_trace(snapshot, symfs=tmp_path)
+
+
+def test_doctor_says_whether_trace_can_be_recorded_and_decoded():
+    checks = {one["subject"]: one for one in json.loads(pmuscope("doctor", "--json").stdout)["checks"]}
+    assert checks["trace decoding"]["ok"]
+    assert checks["hardware trace"]["ok"] == ("can use" in checks["hardware trace"]["detail"])
+
+
+def test_no_cache_is_used_in_a_directory_that_another_user_controls(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    (tmp_path / "link").symlink_to(home)
+    for cache in (home / ".cache", tmp_path / "link/.cache"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        home.chmod(0o1777)
+        assert native._cache_path("target")
+        home.chmod(0o777)
+        assert native._cache_path("target") is None
+    home.chmod(0o755)
+    if os.geteuid() == 0:
+        os.chown(home, 65534, 65534)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert native._cache_path("target") is None
 
 
 def test_machine_code_is_cached_and_used_only_if_whole_and_private(snapshot, tmp_path):

@@ -8,6 +8,8 @@ import textwrap
 
 from pmuscope.capture.checkup import run_checks
 from pmuscope.cli import options
+from pmuscope.events.resolver import Resolver
+from pmuscope.trace.checkup import check_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks = run_checks()
+    checks = run_checks() + check_trace(Resolver())
     if args.json:
         print(json.dumps({"checks": [check._asdict() for check in checks]}))
     else:

@@ -17,7 +17,6 @@ from pmuscope.trace.opening import open_trace
 from pmuscope.trace.profile import TABLES, Profile
 from pmuscope.views.trace_results import describe_blocks, describe_profile, format_blocks, format_profile
 
-_MOST_JOBS = 1024
 _REDRAW_SECONDS = 0.2
 _PROGRESS_FROM_BYTES = 2 << 20  # less takes under a second
 
@@ -38,9 +37,7 @@ def add_decode(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--symfs", metavar="DIR", help="look for the traced binaries under DIR")
     parser.add_argument("--vmlinux", metavar="FILE", help="the traced kernel's image")
     parser.add_argument("-o", "--output", metavar="OUT", help="write a table, as OUT.csv or OUT.parquet")
-    parser.add_argument(
-        "--table", choices=TABLES, default="functions", help="the table for -o (default: functions)"
-    )
+    parser.add_argument("--table", choices=TABLES, help="the table for -o (default: functions)")
     parser.add_argument("--autofdo", metavar="OUT", help="write AutoFDO's text profile")
     parser.add_argument(
         "--binary", metavar="NAME", help="the binary for --autofdo: a path, a base name or a glob"
@@ -60,12 +57,12 @@ def blocks(args: argparse.Namespace) -> int:
 
 
 def decode(args: argparse.Namespace) -> int:
-    if args.jobs is not None and not 1 <= args.jobs <= _MOST_JOBS:
-        raise PmuscopeError(f"--jobs {args.jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
     if args.top < 0:
         raise PmuscopeError(f"--top {args.top} is negative. Give a number of functions, or 0 for all.")
     if args.binary and not args.autofdo:
         raise PmuscopeError("--binary chooses what --autofdo writes. Add --autofdo OUT.")
+    if args.table and not args.output:
+        raise PmuscopeError("--table chooses what -o writes. Add -o OUT.csv or -o OUT.parquet.")
     if args.output and not args.output.lower().endswith((".csv", ".parquet")):
         raise PmuscopeError(f"-o {args.output} names no format. End it in .csv or .parquet.")
     trace = open_trace(args.file, symfs=args.symfs, vmlinux=args.vmlinux, buffer=args.buffer)
@@ -74,7 +71,7 @@ def decode(args: argparse.Namespace) -> int:
     described = describe_profile(profile)
     print(json.dumps(described) if args.json else format_profile(described, args.top), flush=True)
     if args.output:
-        _write_table(profile, args.table, args.output)
+        _write_table(profile, args.table or "functions", args.output)
     if args.autofdo:
         _write_autofdo(profile, args.binary, args.autofdo)
     return 0

@@ -57,9 +57,11 @@ class Image:
         if not start:
             raise FormatError(f"{path} is empty")
         self.is_elf = start == elf.MAGIC
+        if self.is_elf:
+            elf.check_arm_code(path)
         found = elf.build_id(path) if self.is_elf else b""
         # Old recordings pad the id with zeros. Another build would decode without error, to wrong counts.
-        if found and self.build_id and found[:20].rstrip(b"\0") != self.build_id.rstrip(b"\0"):
+        if any(self.build_id) and found[:20].rstrip(b"\0") != self.build_id.rstrip(b"\0"):
             raise FormatError(f"{path} is another build than the traced one, {self.build_id.hex()}")
         self.build_id = self.build_id or found
 

@@ -29,6 +29,7 @@ from pmuscope.trace.profile import Profile
 from pmuscope.trace.worker import Counts, Worker
 
 _SMALLEST_JOB_BYTES, _LARGEST_JOB_BYTES = 32 << 10, 4 << 20
+_MOST_JOBS = 1024
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _MOST_CRASHES = 16  # in one job, which starts over after each. Then the rest of it is skipped.
 
@@ -49,6 +50,8 @@ def decode(
     trace: Trace, *, jobs: int | None = None, progress: Callable[[int], None] = lambda size: None
 ) -> Profile:
     """Count what ran, in `jobs` processes. `progress` gets each number of stored bytes that is done, or undone."""
+    if jobs is not None and not 1 <= jobs <= _MOST_JOBS:
+        raise PmuscopeError(f"--jobs {jobs} is out of range. Give a number from 1 to {_MOST_JOBS}.")
     if trace.kind != CORESIGHT:
         raise FormatError(
             f"{trace.path} holds {trace.kind} data, and pmuscope decodes only CoreSight. Use `perf script`."

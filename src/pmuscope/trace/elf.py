@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
 
 MAGIC = b"\x7fELF"
+INSTALL_EXTRA = 'Run `pip install ".[trace]"`.'
 _SYMBOL_LAYOUTS = {
     32: [("name", "u4"), ("value", "u4"), ("size", "u4"), ("info", "u1"), ("other", "u1"), ("section", "u2")],
     64: [("name", "u4"), ("info", "u1"), ("other", "u1"), ("section", "u2"), ("value", "u8"), ("size", "u8")],
 }
 _STT_NOTYPE, _STT_FUNC, _STT_GNU_IFUNC = 0, 2, 10
-_PF_X = 1
+_PF_X, _PF_W = 1, 2
 _MOST_HEADERS = 1 << 12
 _LONGEST_MANGLED_NAME = 1 << 10
 
@@ -76,6 +77,16 @@ def build_id(path: str) -> bytes:
         return next((bytes.fromhex(note.n_desc) for note in notes if note.n_type == "NT_GNU_BUILD_ID"), b"")
 
 
+def check_arm_code(path: str) -> None:
+    """Other bytes in place of the code would decode without error, to wrong counts."""
+    with _parsed(path) as elf:
+        if elf["e_machine"] not in ("EM_AARCH64", "EM_ARM"):
+            raise FormatError(f"{path} holds code for {elf.get_machine_arch()}, not for Arm")
+        text = (one for one in elf.iter_segments("PT_LOAD") if one["p_flags"] & (_PF_X | _PF_W) == _PF_X)
+        if any(segment["p_filesz"] < segment["p_memsz"] for segment in text):
+            raise FormatError(f"{path} holds only debugging information, and no code")
+
+
 def code_segments(path: str) -> list[Segment]:
     with _parsed(path) as elf:
         return _code_segments(elf)
@@ -123,7 +134,7 @@ def _parsed(path: str) -> Iterator[ELFFile]:
         from elftools.construct import ConstructError
         from elftools.elf.elffile import ELFFile
     except ImportError:
-        raise PmuscopeError('Reading ELF files needs pyelftools. Run `pip install ".[trace]"`.') from None
+        raise PmuscopeError(f"Reading ELF files needs pyelftools. {INSTALL_EXTRA}") from None
     with open_regular(path) as file:
         try:
             elf = ELFFile(file)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pmuscope.errors import PmuscopeError
 from pmuscope.events.pmus import Pmu
 from pmuscope.events.syntax import parse_number
-from pmuscope.trace import elf
+from pmuscope.trace import coresight, elf
 from pmuscope.trace.existing import kernel_symbol
 
 _FILTER = re.compile(r"\s*(filter|start|stop|tracestop)\s+([^\s/@]+)\s*(?:/\s*(\w+))?\s*(?:@\s*(.*\S))?\s*")
@@ -24,7 +24,7 @@ def kernel_filter(texts: Sequence[str], pmu: Pmu, *, for_tasks: bool) -> str:
         raise PmuscopeError(
             f"{pmu.name} takes at most {most} address filters, and {len(filters)} were given."
         )
-    if len({"/" in one.partition("@")[0] for one in filters}) > 1 and pmu.name == "cs_etm":
+    if len({"/" in one.partition("@")[0] for one in filters}) > 1 and pmu.name == coresight.PMU_NAME:
         raise PmuscopeError(
             "CoreSight cannot mix ranges with start and stop points. Keep one kind of filter."
         )

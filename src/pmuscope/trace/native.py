@@ -7,12 +7,14 @@ import functools
 import hashlib
 import os
 import pathlib
+import stat
 import tempfile
 from dataclasses import dataclass
 from typing import Any
 
 from pmuscope.errors import PmuscopeError
-from pmuscope.events.catalog import index_path
+from pmuscope.files import cache_directory
+from pmuscope.trace.elf import INSTALL_EXTRA
 
 ENTRY_POINTS = ("on_element", "read_code", "begin_block")
 _SOURCES = (
@@ -24,6 +26,7 @@ _SOURCES = (
 )  # what the machine code depends on
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _WRITABLE_BY_OTHERS = 0o022
+_SHARING = stat.S_IWOTH | stat.S_ISVTX
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def callbacks() -> Callbacks:
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_default_triple().create_target_machine(opt=3, jit=True)
         path = _cache_path(f"{machine.triple} {llvm.llvm_version_info}")
-        if machine_code := _read_cached(path):
+        if path and (machine_code := _read_cached(path)):
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
             engine.finalize_object()
@@ -53,11 +56,11 @@ def callbacks() -> Callbacks:
             return Callbacks(on_element, read_code, begin_block, engine)
         from pmuscope.trace.callbacks import compile_functions
     except ImportError as error:
-        raise PmuscopeError(f'Decoding needs numba ({error}). Run `pip install ".[trace]"`.') from None
+        raise PmuscopeError(f"Decoding needs numba ({error}). {INSTALL_EXTRA}") from None
     compiled = compile_functions()
     module = _linked(llvm, compiled)
     # Code that still calls into numba's runtime cannot run without it.
-    if all(one.name.startswith("llvm.") for one in module.functions if one.is_declaration):
+    if path and all(one.name.startswith("llvm.") for one in module.functions if one.is_declaration):
         _store(path, machine.emit_object(module))
     on_element, read_code, begin_block = (compiled[name].address for name in ENTRY_POINTS)
     return Callbacks(on_element, read_code, begin_block, compiled)
@@ -72,11 +75,24 @@ def _linked(llvm: Any, compiled: dict[str, Any]) -> Any:
     return module
 
 
-def _cache_path(target: str) -> pathlib.Path:
-    """In pmuscope's cache directory, beside the catalog."""
+def _cache_path(target: str) -> pathlib.Path | None:
+    """None if another user controls the way there, as under `sudo` with the caller's HOME."""
+    named = pathlib.Path(cache_directory())
+    directory = pathlib.Path(os.path.realpath(named))
+    if any(map(_is_open_to_others, {named, directory, *named.parents, *directory.parents})):
+        return None
     here = pathlib.Path(__file__).parent
     key = hashlib.sha256(b"".join([target.encode(), *((here / name).read_bytes() for name in _SOURCES)]))
-    return pathlib.Path(index_path()).with_name(f"trace-callbacks-{key.hexdigest()[:24]}.o")
+    return directory / f"trace-callbacks-{key.hexdigest()[:24]}.o"
+
+
+def _is_open_to_others(place: pathlib.Path) -> bool:
+    try:
+        status = place.lstat()
+    except OSError:
+        return False  # nothing can be read from there
+    anyone_can_rename = stat.S_ISDIR(status.st_mode) and status.st_mode & _SHARING == stat.S_IWOTH
+    return status.st_uid not in (0, os.geteuid()) or anyone_can_rename
 
 
 def _read_cached(path: pathlib.Path) -> bytes | None:

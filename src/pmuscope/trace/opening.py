@@ -19,6 +19,8 @@ def open_trace(
     if os.path.basename(path) == snapshot.INDEX:
         path = os.path.dirname(path) or "."
     if os.path.isdir(path):
+        if symfs is not None or vmlinux is not None:
+            raise PmuscopeError(f"The snapshot {path} names its own code. Leave out --symfs and --vmlinux.")
         return snapshot.open_snapshot(path, buffer)
     if buffer is not None:
         raise PmuscopeError(
@@ -26,6 +28,8 @@ def open_trace(
         )
     if symfs is not None and not os.path.isdir(symfs):
         raise PmuscopeError(f"--symfs needs a directory, and {symfs} is none.")
+    if vmlinux is not None and not os.path.isfile(vmlinux):
+        raise PmuscopeError(f"--vmlinux needs the kernel's ELF file, and {vmlinux} is no file.")
     symfs, vmlinux = (None if place is None else os.path.normpath(place) for place in (symfs, vmlinux))
     return open_perf_file(path, CodePlaces(symfs, vmlinux))
 

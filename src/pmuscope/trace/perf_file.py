@@ -109,6 +109,7 @@ def _map_kernel(code: CodeMap, record: Mmap, build_id: bytes, places: CodePlaces
         image = Image(KERNEL, why_missing="name the kernel's image with --vmlinux")
         code.map(None, record.start, record.length, 0, image)
         return
+    elf.check_arm_code(places.vmlinux)
     segments = elf.code_segments(places.vmlinux)
     # perf appends a symbol to the name and gives its address, which shows where the kernel was moved to.
     slide, symbol = 0, record.path.removeprefix(KERNEL)

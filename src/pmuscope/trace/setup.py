@@ -19,7 +19,7 @@ from pmuscope.trace.strobing import Strobing
 
 DEFAULT_BUFFER_BYTES = 4 << 20
 ARM_SPE, INTEL_PT = "arm_spe", "intel_pt"
-_TRACE_FAMILIES = (coresight.PMU_NAME, INTEL_PT, ARM_SPE)  # the default is the first that the machine has
+_TRACE_FAMILIES = (coresight.PMU_NAME, INTEL_PT, ARM_SPE)
 _HAVE_INTERRUPTS = (INTEL_PT, "intel_bts", ARM_SPE)
 _TIMESTAMP_TERMS = {INTEL_PT: "tsc", ARM_SPE: "ts_enable"}
 _SPE_PERIOD = 4096
@@ -43,6 +43,16 @@ class TraceRequest:
     duration_ns: int | None = None
 
 
+def trace_families(resolver: Resolver) -> list[str]:
+    """The kinds of trace PMU that the machine has. The first is the default."""
+    if families := [family for family in _TRACE_FAMILIES if resolver.pmus.matching(family)]:
+        return families
+    raise EventError(
+        "This machine has no trace PMU: no cs_etm, intel_pt or arm_spe. Virtual machines usually hide them. "
+        "On Arm hardware, load the drivers with `sudo modprobe -a coresight_etm4x coresight_tmc`."
+    )
+
+
 class Setup:
     """A request, checked against a machine's sysfs. Nothing is opened."""
 
@@ -51,7 +61,7 @@ class Setup:
             raise PmuscopeError("Trace cannot follow a cgroup. Use -a, or -p with its processes.")
         self.request = request
         self.resolver = Resolver(sysfs)
-        match = _EVENT.fullmatch((request.event or self._default_pmu()).strip())
+        match = _EVENT.fullmatch((request.event or trace_families(self.resolver)[0]).strip())
         if not match:
             raise EventError(
                 f"{request.event!r} is not one trace event. Write PMU/TERMS/, as in cs_etm/cycacc/u."
@@ -89,15 +99,6 @@ class Setup:
             has_interrupt=self.has_interrupt,
             polls=self.polls,
             fixed_period_ns=self.request.poll_ns,
-        )
-
-    def _default_pmu(self) -> str:
-        for family in _TRACE_FAMILIES:
-            if self.resolver.pmus.matching(family):
-                return family
-        raise EventError(
-            "This machine has no trace PMU: no cs_etm, intel_pt or arm_spe. Virtual machines usually hide them. "
-            "On Arm hardware, load the drivers with `sudo modprobe -a coresight_etm4x coresight_tmc`."
         )
 
     def _find_pmu(self, name: str) -> Pmu:
