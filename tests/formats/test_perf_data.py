@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import subprocess
 import sys
 
 import numpy as np
@@ -270,3 +271,8 @@ def test_the_directory_of_a_killed_recorder_gives_its_samples(tmp_path):
 
 def test_a_period_is_refused_for_a_file_that_has_times(saved):
     assert "use -I" in command("report", saved(two_events().stored()), "--slice", "1ms", status=2).stderr
+
+
+def test_reading_samples_does_not_wait_for_pandas(saved):
+    program = "import sys, pmuscope; pmuscope.read_samples(sys.argv[1]); assert 'pandas' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, saved(two_events().stored())], check=True)

@@ -64,8 +64,10 @@ class Records:
 
 def gather(data: bytes, dtype: str, offsets: Ints) -> NDArray[Any]:
     """The numbers at these byte offsets, aligned or not."""
-    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
-    return np.ndarray((count,), dtype, data, strides=(1,))[offsets]
+    size = np.dtype(dtype).itemsize
+    if not np.bitwise_or.reduce(offsets, axis=None) % size:  # the usual case, and several times faster
+        return np.frombuffer(data, dtype, len(data) // size).take(offsets >> size.bit_length() - 1)
+    return np.ndarray((max(len(data) - size + 1, 0),), dtype, data, strides=(1,))[offsets]
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from pmuscope.formats.perfdata.deltas import Deltas, counter_keys
 from pmuscope.formats.perfdata.names import event_names
 from pmuscope.formats.perfdata.reader import PerfData
 from pmuscope.formats.perfdata.samples import SampleDecoder, Samples
+from pmuscope.recording.arrays import number_array, text_array
 from pmuscope.recording.slices import Ints
 
 _SCHEMA = pa.schema(
@@ -49,20 +50,21 @@ def read_samples(path: Path) -> pa.Table:
     if file.problems:
         warnings.warn(f"{file.path} is incomplete. {' '.join(file.problems)}", stacklevel=2)
     table = pa.Table.from_batches(batches, _SCHEMA)
+    table = _in_time_order(table, np.concatenate([np.zeros(0, np.int64), *map(_times, batches)]))
     del batches
-    table = _in_time_order(table)
-    names = pa.array(event_names(file.header), pa.string()).take(table["name"])
+    names = text_array(event_names(file.header)).take(table["name"])
     return table.set_column(_SCHEMA.get_field_index("name"), "name", names)
 
 
 def _batch(samples: Samples, periods: Ints) -> pa.RecordBatch:
-    columns: dict[str, Any] = {name: samples.column(name) for name in ("time_ns", "cpu", "pid", "tid", "ip")}
-    columns["period"] = pa.array(periods, mask=periods < 0)
-    columns["name"] = samples.event
+    recorded = {name: samples.column(name) for name in ("time_ns", "cpu", "pid", "tid", "ip")}
+    columns = {name: number_array(column) for name, column in recorded.items() if column is not None}
+    columns |= {"period": number_array(periods, periods >= 0), "name": number_array(samples.event)}
     if chains := samples.callchains():
-        columns["callchain"] = pa.ListArray.from_arrays(chains[0].astype(np.int32), chains[1])
+        bounds, addresses = number_array(chains[0].astype(np.int32)), number_array(chains[1])
+        columns["callchain"] = pa.ListArray.from_arrays(bounds, addresses)
     filled = [
-        pa.nulls(len(samples), field.type) if columns.get(field.name) is None else columns[field.name]
+        columns[field.name] if field.name in columns else pa.nulls(len(samples), field.type)
         for field in _SCHEMA
     ]
     return pa.record_batch(filled, schema=_SCHEMA)
@@ -73,11 +75,20 @@ def _row_per_member(
 ) -> pa.RecordBatch:
     sample, member = np.nonzero(advances.T)
     own = {"period": advances[member, sample], "name": np.array(members, np.int64)[member]}
-    columns = [own[name] if name in own else batch[name].take(sample) for name in _SCHEMA.names]
+    rows = number_array(sample)
+    columns = [number_array(own[name]) if name in own else batch[name].take(rows) for name in _SCHEMA.names]
     return pa.record_batch(columns, schema=_SCHEMA)
 
 
-def _in_time_order(table: pa.Table) -> pa.Table:
+def _times(batch: pa.RecordBatch) -> Ints:
+    """Without `to_numpy`, which imports pandas. Samples with no time go last."""
+    column = batch["time_ns"]
+    if column.null_count:
+        return np.full(len(column), np.iinfo(np.int64).max)
+    return np.frombuffer(column.buffers()[1], np.int64, len(column))
+
+
+def _in_time_order(table: pa.Table, times: Ints) -> pa.Table:
     """A file holds one CPU's samples after another's. NumPy's stable sort merges such runs in linear time."""
-    times = table["time_ns"].to_numpy()
-    return table if (times[1:] >= times[:-1]).all() else table.take(np.argsort(times, kind="stable"))
+    is_ordered = (times[1:] >= times[:-1]).all()
+    return table if is_ordered else table.take(number_array(np.argsort(times, kind="stable")))
