@@ -281,3 +281,17 @@ def test_summed_blocks_give_the_same_totals_and_buckets(width_ns, tmp_path, monk
         table["value"].to_numpy()[["oa/" in name for name in table["name"].to_pylist()]] for table in tables
     ]
     np.testing.assert_allclose(*counts, rtol=1e-12, atol=1)  # a count that crosses an edge may be rounded
+
+
+def test_a_gap_has_one_estimate_whatever_the_buckets(tmp_path):
+    number = np.arange(400)
+    ticks = 128 * number
+    reports = oa_files.reports_256(ticks, ticks * 83, np.repeat(number[:, None] ** 3, 52, axis=1))
+    run = load(
+        tmp_path, samples(reports[:100]) + record(3) + samples(reports[200:]), ticks, set_name="Unknown"
+    )
+    (total,) = (row for row in run.totals().to_pylist() if row["name"] == "oa/A7/")
+    assert total["quality"] == "estimate"
+    for width in ("20us", "1ms"):
+        values = [row["value"] for row in run.timeline(width).to_pylist() if row["name"] == "oa/A7/"]
+        assert sum(values) == pytest.approx(total["value"])

@@ -26,7 +26,6 @@ _FEWEST_PAIRS_SUMMED = 4
 _IDLE = 0xFFFFFFFF
 _FASTEST_GPU_HZ = 3_000_000_000
 _LONGEST_PAIR_SECONDS = 24 * 3600  # a 64-bit timestamp that leaps further is damaged
-_Mask = NDArray[np.bool_]
 
 
 class Slicer:
@@ -77,7 +76,7 @@ class Slicer:
         kept = np.arange(len(times))  # the reports at which slices begin and end
         if width_ns * self._clock.hz > _FEWEST_PAIRS_SUMMED * self.period_ticks * SECOND:
             buckets = (times - self._layout.start_ns) // width_ns
-            kept = self._needed(reports, channels, flags != 0, buckets[1:] != buckets[:-1])
+            kept = self._needed(reports, channels, (flags != 0) | (buckets[1:] != buckets[:-1]))
             reports = reports[kept[1:] - 1]
         values, pairs = self._format.deltas(transposed(previous, reports)), kept[:-1]
         if self._format.counters[TIME].bits == 64:
@@ -91,23 +90,17 @@ class Slicer:
             self._set_id, channels[pairs], start, end, values, running_ns=running, flags=flags[pairs]
         )
 
-    def _needed(self, reports: Words, channels: Ints, flagged: _Mask, crossing: _Mask) -> Ints:
+    def _needed(self, reports: Words, channels: Ints, alone: NDArray[np.bool_]) -> Ints:
         """The reports that cannot be skipped, counting the one before `reports` as 0.
 
-        While no counter wraps, adjacent differences add up to the difference between the two ends. A gap is
-        estimated from its channel's pairs on either side, so any that could be one of those stays as it is.
+        While no counter wraps, adjacent differences add up to the difference between the two ends.
         """
-        wrapping = 1 + self._format.wrapping_pairs(reports)
-        alone = flagged | crossing
-        alone[[0, -1]] = alone[wrapping] = True
-        if self._format.counters[TIME].bits == 64:  # a fall may be a reset
-            flagged[wrapping] = flagged[0] = True
-        is_break = flagged[:-1] | flagged[1:] | (channels[:-1] != channels[1:])
-        alone[:-1] |= is_break
-        alone[1:] |= is_break
-        return np.flatnonzero(np.r_[True, alone[:-1] | alone[1:], True])
+        alone[0] = True
+        alone[1 + self._format.wrapping_pairs(reports)] = True
+        is_needed = alone[:-1] | alone[1:] | (channels[:-1] != channels[1:])
+        return np.flatnonzero(np.r_[True, is_needed, True])
 
-    def _judge(self, steps: Ints) -> tuple[Ints, Ints, _Mask]:
+    def _judge(self, steps: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
         """The ticks of each report, and each pair's flags and whether its differences mean nothing."""
         count = len(steps)
         first_end = self.position - count  # the position of the report that ends the first pair
@@ -130,7 +123,7 @@ class Slicer:
         flags[unseen] = Flag.LOST
         return ticks, flags, unseen
 
-    def _account(self, steps: Ints, flags: Ints, unseen: _Mask) -> None:
+    def _account(self, steps: Ints, flags: Ints, unseen: NDArray[np.bool_]) -> None:
         lost = flags == Flag.LOST
         periods = np.rint(steps[lost] / max(self.period_ticks, 1)).clip(1)
         self._health.slices_due += int(periods.sum() + np.count_nonzero(~lost))
