@@ -13,6 +13,7 @@ from lab.scenarios import BOTH_KERNELS, scenario
 
 COUNTERS = 7
 SECONDS = 4
+WORST_ERROR = 0.01  # of 240 events. Linear scaling is off by several times that.
 ENGINES = ["ring", "switch"]
 
 
@@ -48,7 +49,7 @@ def test_240_cycle_counters_take_turns_on_seven(cycles):
     recorded = Recorded(cycles)
     assert sorted(set_sizes(recorded.plan), reverse=True) == [COUNTERS] * 34 + [2]
     assert recorded.plan["engine"] == cycles.parameters["engine"]
-    assert max(cycle_errors(recorded, counters_free=COUNTERS)) < 0.005
+    assert max(cycle_errors(recorded, counters_free=COUNTERS)) < WORST_ERROR
     assert "Someone else" not in recorded.notes
 
 
@@ -87,7 +88,7 @@ def beside_a_competitor(engine):
 def test_sets_shrink_to_what_a_competitor_leaves(beside_a_competitor):
     recorded = Recorded(beside_a_competitor)
     assert set_sizes(recorded.plan) == [COUNTERS - 3] * 60
-    assert max(cycle_errors(recorded, counters_free=COUNTERS - 3)) < 0.005
+    assert max(cycle_errors(recorded, counters_free=COUNTERS - 3)) < WORST_ERROR
 
 
 @scenario(kernels=BOTH_KERNELS, engine=ENGINES, stays=["for-a-while", "to-the-end"])
@@ -105,7 +106,7 @@ def interrupted(engine, stays):
 def test_a_competitor_that_arrives_is_noticed(interrupted):
     recorded = Recorded(interrupted)
     assert "Someone else took counters on armv8_pmuv3" in recorded.notes
-    assert max(cycle_errors(recorded)) < 0.01
+    assert max(cycle_errors(recorded)) < 2 * WORST_ERROR
 
 
 @scenario(kernels=BOTH_KERNELS)

@@ -17,6 +17,7 @@ _STEADY = 0.01  # neighbouring rates this close show what a switch between them 
 _LEAST_STEADY_COUNT = 200
 _MOSTLY = 0.3
 _SWITCHES_KEPT = 256
+_REACH = 100  # times their own length is as much of a gap as its neighbours speak for
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Fill:
     paired: NDArray[np.bool_]  # there is an observation on both sides
     blind: NDArray[np.bool_]  # there is none on either side, so `values` is 0 for now
     stretch_ns: Floats  # the whole unobserved stretch that the row is part of, as far as is known
+    switching_ns: Floats  # the part of `unobserved_ns` that the kernel counted as running
 
 
 @dataclass
@@ -56,7 +58,7 @@ class EvenTurns:
         pairs, steps = (one.reshape(len(one), -1) for one in (self.pairs, self.steps))
         gaps, paired = np.full(pairs.shape[1], float(self.gap_ns)), np.ones(pairs.shape[1], bool)
         values, variance = pairs * self.per_pair, steps**2 * self.variance_per_squared_step
-        return Fill(np.arange(len(gaps)), gaps, values, variance, paired, ~paired, gaps)
+        return Fill(np.arange(len(gaps)), gaps, values, variance, paired, ~paired, gaps, np.zeros_like(gaps))
 
 
 @dataclass
@@ -118,6 +120,7 @@ class _Memory:
         self._counts = np.zeros((events, 0))
         self._running = np.zeros(0)
         self._stretch = np.zeros(0)  # unobserved since then
+        self._ever = np.zeros((events + 1, 0))  # all counts so far, and last the running time
         self._switch_time = _SwitchTime(events)
         self._whole: Slices | None = None
 
@@ -159,8 +162,8 @@ class _Memory:
 
     def _estimate(self, block: Slices, unobserved: Floats) -> Fill:
         size = int(block.channel[-1]) + 1
-        self._counts, self._running, self._stretch = (
-            grown(one, size) for one in (self._counts, self._running, self._stretch)
+        self._counts, self._running, self._stretch, self._ever = (
+            grown(one, size) for one in (self._counts, self._running, self._stretch, self._ever)
         )
         running = block.running_ns.astype(float)
         switching = self._switch_time.in_slices(block, unobserved)
@@ -168,6 +171,12 @@ class _Memory:
         rows = np.flatnonzero(unobserved > 0)
         channel, gap = block.channel[rows], unobserved[rows]
         counts, durations, owner, cut_of_row = _observations(block, running, rows)
+        firsts = run_starts(owner[:-1])
+        self._ever[:, owner[firsts]] += np.add.reduceat(np.vstack([counts, durations]), firsts, axis=1)
+        # A block that begins in the middle of a turn continues the observation that the last one ended with.
+        resumed = firsts[(durations[firsts] > 0) & (self._stretch[owner[firsts]] == 0)]
+        counts[:, resumed] += self._counts[:, owner[resumed]]
+        durations[resumed] += self._running[owner[resumed]]
 
         # Each gap lies between the observations `left` and `right`, if those belong to its channel.
         seen = np.flatnonzero(durations > 0)
@@ -191,12 +200,28 @@ class _Memory:
 
         both_ns = np.maximum(left_ns + right_ns, 1e-9)
         values = (left_counts + right_counts) * (gap / both_ns)
+        if len(far := np.flatnonzero((stretch > _REACH * both_ns) & (left_ns + right_ns > 0))):
+            ever = self._ever[:, channel[far]]
+            beyond = 1 - _REACH * both_ns[far] / stretch[far]
+            values[:, far] += (ever[:-1] * gap[far] / ever[-1] - values[:, far]) * beyond
         own = (block.gap_ns[rows] == 0) & (running[rows] > 0)  # observed throughout, in bits
         values[:, own] = block.values[:, rows[own]] * (gap[own] / running[rows[own]])
         paired = (left_ns > 0) & (right_ns > 0)
         difference = right_counts / np.maximum(right_ns, 1e-9) - left_counts / np.maximum(left_ns, 1e-9)
+        # A slice that joins two turns is shared out between them, which makes them look more alike than they were.
+        joined_ns = running[rows] * _joins_turns(block)[rows]
+        difference /= np.maximum(1 - 1.5 * joined_ns / both_ns, 0.35)
         variance = difference**2 * (left_ns * right_ns / both_ns * gap * (2 * stretch / both_ns + 1))
-        return Fill(rows, gap, values, variance, paired, left_ns + right_ns == 0, stretch)
+        return Fill(
+            rows,
+            gap,
+            values,
+            variance,
+            paired,
+            left_ns + right_ns == 0,
+            stretch,
+            (block.running_ns - running)[rows],
+        )
 
     def _remember(self, counts: Floats, durations: Floats, owner: Ints, seen: Ints) -> None:
         latest = seen[np.diff(owner[seen], append=-1) != 0]
@@ -217,7 +242,7 @@ class _SwitchTime:
         self._looks, self._times_steady = 0, np.zeros((events, 1))
 
     def in_slices(self, block: Slices, unobserved: Floats) -> Floats | float:
-        holds_switch = (block.gap_at_ns > 0) & (unobserved > 0)
+        holds_switch = _joins_turns(block) & (unobserved > 0)
         if not holds_switch.any():
             return 0.0
         self._observe(block, holds_switch, (unobserved == 0) & (block.running_ns > 0))
@@ -226,7 +251,9 @@ class _SwitchTime:
         median = _median(self._seen_ns)
         if median <= 8 * _median(abs(self._seen_ns - median)) / np.sqrt(len(self._seen_ns)):  # only noise
             return 0.0
-        return np.where(holds_switch, np.minimum(median, block.running_ns * 0.9), 0.0)
+        # A few switches are far slower than the rest.
+        mean = min(max(self._seen_ns.mean(), median), 2 * median)
+        return np.where(holds_switch, np.minimum(mean, block.running_ns * 0.9), 0.0)
 
     def _observe(self, block: Slices, holds_switch: NDArray[np.bool_], clean: NDArray[np.bool_]) -> None:
         between_clean = (
@@ -248,6 +275,10 @@ class _SwitchTime:
 
 def _median(values: Floats) -> float:
     return float(np.sort(values)[len(values) // 2])  # np.median is ten times slower on so few
+
+
+def _joins_turns(block: Slices) -> NDArray[np.bool_]:
+    return (block.gap_at_ns > 0) & (block.gap_at_ns < block.running_ns)
 
 
 def _observations(block: Slices, running: Floats, gap_rows: Ints) -> tuple[Floats, Floats, Ints, Ints]:

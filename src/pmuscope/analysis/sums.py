@@ -25,6 +25,7 @@ _PER_CHANNEL = (
     "paired",
     "unpaired",
     "stretch",
+    "switching",
     "first",
     "last",
 )
@@ -164,6 +165,7 @@ def _add_fill(sums: dict[str, Floats], fill: Fill, channel: Ints) -> None:
     added = {"fill": fill.values, "variance": fill.variance, "blind": fill.unobserved_ns * fill.blind}
     added |= {"pairs": fill.paired * fill.unobserved_ns / fill.stretch_ns, "paired": weight * fill.paired}
     added["unpaired"] = weight * ~(fill.paired | fill.blind)
+    added["switching"] = fill.switching_ns
     for name, column in added.items():
         sums[name][..., channels] += np.add.reduceat(column, firsts, axis=-1)
     for name, column in (("burst", fill.values), ("stretch", fill.stretch_ns)):

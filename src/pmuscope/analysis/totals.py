@@ -92,7 +92,9 @@ def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], hea
         variance += (rate * np.maximum(parts["stretch"] - _USUAL * usual_ns, parts["blind"])) ** 2
         count, enabled, running = (combined(parts[name]) for name in ("count", "enabled", "running"))
         below, above = combined(fill * (1 - 1 / parts["speedup"])), combined(fill * (parts["speedup"] - 1))
-        fill, variance = combined(fill), combined(variance)
+        # The kernel's switching time is inferred, and its error is the same for every turn and channel.
+        misjudged = combined(fill * np.nan_to_num(parts["switching"] / parts["running"]) / 2)
+        fill, variance = combined(fill), combined(variance) + misjudged**2
         # While sets are switched the target is partly held up, by an amount that cannot be seen.
         variance += (fill * health.switching_share / 2) ** 2
         low, high = interval(fill, variance, combined(parts["burst"], np.maximum))

@@ -5,11 +5,60 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from time import monotonic_ns
+from typing import NamedTuple
 
+from pmuscope.capture.engine import NEVER
 from pmuscope.capture.groups import DUMMY, Group, OpenError, times_of
+from pmuscope.events.pmus import Pmu
 from pmuscope.linux import access
 from pmuscope.linux.sysfs import Sysfs
-from pmuscope.plan.model import Place
+from pmuscope.plan.model import Place, Rotation
+
+
+class Departures(NamedTuple):
+    """The CPUs that went offline, each with the time, and the uncore units that had no other CPU to move to."""
+
+    cpus: dict[int, int]
+    lost_units: set[tuple[str, Place]]
+
+    def stopped_ns(self, pmu: Pmu, place: Place) -> int:
+        """When the events at a place stopped for good, or NEVER."""
+        if not pmu.is_uncore:
+            return self.cpus.get(place.cpu, NEVER)
+        return max(self.cpus.values()) if (pmu.name, place) in self.lost_units else NEVER
+
+
+class UnitWatch:
+    """Keeps a disabled group on each uncore unit. It moves with the unit's events, or else is broken up with them."""
+
+    def __init__(self) -> None:
+        self._sentinels: dict[tuple[str, Place], Group] = {}
+
+    def add(self, rotations: Iterable[Rotation]) -> None:
+        for rotation in rotations:
+            for place in rotation.places if rotation.pmu.is_uncore else ():
+                if (rotation.pmu.name, place) not in self._sentinels:
+                    fields = rotation.sets[0][0].encoding.attr_fields()
+                    with contextlib.suppress(OpenError):  # its CPU has just gone offline
+                        self._sentinels[rotation.pmu.name, place] = Group(
+                            [DUMMY, fields], place, ["a unit"] * 2
+                        )
+
+    def count(self, pmu: Pmu) -> int:
+        return sum(name == pmu.name for name, _ in self._sentinels)
+
+    def losses(self) -> set[tuple[str, Place]]:
+        """The units that have stopped since the last call."""
+        for group in self._sentinels.values():
+            group.read()
+        lost = {unit for unit, group in self._sentinels.items() if group.is_broken_up}
+        for unit in lost:
+            self._sentinels.pop(unit).close()
+        return lost
+
+    def close(self) -> None:
+        for group in self._sentinels.values():
+            group.close()
 
 
 class CpuWatch:

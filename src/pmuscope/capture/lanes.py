@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 import numpy as np
 
-from pmuscope.capture.engine import Outlet, note_contention
+from pmuscope.capture.engine import NEVER, Outlet, note_contention
 from pmuscope.capture.groups import (
     COUNTS,
     DUMMY,
@@ -20,6 +20,8 @@ from pmuscope.capture.groups import (
     open_rotor,
     times_of,
 )
+from pmuscope.capture.hotplug import Departures
+from pmuscope.durations import MS
 from pmuscope.plan.model import Place, Rotation
 from pmuscope.plan.schedule import Schedule
 from pmuscope.recording.layout import Health, Layout
@@ -106,6 +108,9 @@ class Lane:
             raise
         places = [station.place for station in self.stations]
         self._outlets = [Outlet(layout, members, places) for members in rotation.sets]
+        self._stopped_ns = np.full(len(places), NEVER)
+        # Where a CPU went offline, lost time is no competitor's doing.
+        self._disturbed = np.zeros(len(places), bool)
 
     def start(self) -> None:
         for station in self.stations:
@@ -126,6 +131,22 @@ class Lane:
         for station in self.stations:
             station.stop()
         self.tick(switch=False)
+
+    def close_out(self, departures: Departures) -> None:
+        places = [station.place for station in self.stations]
+        stopped_ns = [departures.stopped_ns(self.rotation.pmu, place) for place in places]
+        self._stopped_ns = np.minimum(self._stopped_ns, stopped_ns)
+        self._disturbed |= [place.cpu in departures.cpus for place in places]
+
+    def _publish(self, outlet: Outlet, block: Slices) -> list[Slices]:
+        """A station's slices end where its events stopped. The time after that is marked as offline instead."""
+        if self._disturbed.any():
+            block = block.take(block.start_ns < self._stopped_ns[block.channel])
+            block.end_ns = np.minimum(block.end_ns, self._stopped_ns[block.channel])
+            span_ns = block.end_ns - block.start_ns
+            block.enabled_ns = np.maximum(np.minimum(block.enabled_ns, span_ns), block.running_ns)
+            block.gap_ns = np.minimum(block.gap_ns, span_ns)
+        return outlet.publish(block) if len(block) else []
 
     def report(self) -> None:
         if not self.rotation.shares_counters:
@@ -175,7 +196,12 @@ class SteadyLane(Lane):
         readings, exposure, wall = readings[:, :, 0], times[..., 0], times[..., 1]
         running = np.diff(readings[..., RUNNING], axis=0)
         unobserved = np.diff(self._unobserved_so_far(readings, exposure), axis=0)
-        self._lost_ns += int(unobserved.sum())
+        self._lost_ns += int(unobserved[:, ~self._disturbed].sum())
+        if (
+            self.rotation.pmu.is_uncore
+        ):  # while the kernel moves a unit's events, even their enabled time stops
+            missing = np.diff(wall, axis=0) - running
+            unobserved = np.where(self._disturbed & (missing > MS), missing, unobserved)
         self._planned_ns += int(running.sum() + unobserved.sum())
         counts = readings[..., COUNTS:]
         values = np.diff(counts, axis=0)
@@ -190,7 +216,7 @@ class SteadyLane(Lane):
             enabled_ns=(running + unobserved).T.ravel(),
             running_ns=running.T.ravel(),
         )
-        return self._outlets[0].publish(block)
+        return self._publish(self._outlets[0], block)
 
     def _unobserved_so_far(self, readings: Ints, exposure: Ints) -> Ints:
         if self.rotation.pmu.is_software:
@@ -267,7 +293,7 @@ class RotatingLane(Lane):
         deltas, ends, opened = closing - readings[:-1, :, 1], times[1:, :, :2], times[:-1, :, 2]
         self._planned_ns += int(deltas[..., ENABLED].sum())
         if not self.stations[0].place.only_on:
-            self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING]).sum())
+            self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING])[:, ~self._disturbed].sum())
         if self.rotation.trap_ns:
             self._take_out_traps(deltas, ends)
         if self._ended:  # every other set gets a last slice in which it saw nothing
@@ -308,5 +334,5 @@ class RotatingLane(Lane):
             counts = slice(self._first_count, self._first_count + len(outlet.levels))
             values = np.where(outlet.levels, closing[first:last, :, counts], deltas[first:last, :, counts])
             fields = columns[:, first:last].transpose(0, 2, 1).reshape(len(columns), -1)
-            blocks += outlet.publish(Slices(0, *[*fields, values.T.reshape(len(outlet.levels), -1)]))
+            blocks += self._publish(outlet, Slices(0, *[*fields, values.T.reshape(len(outlet.levels), -1)]))
         return blocks

@@ -161,7 +161,9 @@ class RingDecoder:
         values[:, stream_set.outlet.levels] = samples[:, counts][:, stream_set.outlet.levels]
         # A throttle begins at a sample. Under rotation the timer pauses with its group, somewhere inside.
         gap = np.where(enabled > running, span - running, 0)
-        gap_at = np.where(stopped | (gap == 0), 0, running // 2)
+        # A last reading nearly always finds a rotated group off, so there the gap comes at the end.
+        gap_at = np.where(samples[:, TID] == _OWN_READING, running, running // 2)
+        gap_at[stopped | (gap == 0)] = 0
         flags = lost * Flag.LOST.value | stopped * Flag.THROTTLED.value
         block = Slices(0, place, end - span, end, enabled, running, gap_at, gap, flags, values.T)
         if len(opening):

@@ -12,6 +12,7 @@ import numpy as np
 
 from pmuscope.capture.engine import NEVER, Outlet, note_contention, round_up_slice
 from pmuscope.capture.groups import DUMMY, Group, OpenError, open_event, times_of
+from pmuscope.capture.hotplug import Departures
 from pmuscope.capture.ring_decoder import (
     COUNTS,
     ID,
@@ -60,6 +61,7 @@ class RingEngine:
         self._resources = contextlib.ExitStack()
         self._streams: list[_Stream] = []
         self._sets_of: list[tuple[Rotation, list[StreamSet]]] = []
+        self._moved_pmus: set[str] = set()  # they lost time to the move, not to a competitor
         self._by_timer: dict[int, _Stream] = {}
         self._cpus = sorted({place.cpu for rotation in rotations for place in rotation.places})
         try:
@@ -228,11 +230,14 @@ class RingEngine:
             frozen = stream.has_ended and stream.stream_set.follows_wall_time
             self._log(stream, reading, stream.origin_ns + times_of(reading)[0] if frozen else monotonic_ns())
 
-    def close_out(self, cpu: int) -> None:
-        """Take the last reading of the groups that stopped when `cpu` went offline."""
+    def close_out(self, departures: Departures) -> None:
+        """Take the last reading of the groups that stopped when CPUs went offline."""
         self._drain()
+        for rotation, _ in self._sets_of:
+            if rotation.pmu.is_uncore and any(place.cpu in departures.cpus for place in rotation.places):
+                self._moved_pmus.add(rotation.pmu.name)
         for stream in self._streams:
-            if stream.group.place.cpu == cpu and not stream.has_ended:
+            if not stream.has_ended:
                 stream.group.read()
                 if stream.group.is_broken_up:
                     self._remove_timer(stream)
@@ -270,7 +275,7 @@ class RingEngine:
             if rotation.rotates and gaps:
                 health.slice_ns = scheduled_ns // gaps
                 health.revisit_ns = int(enabled_ns * len(stream_sets) / gaps)
-            if self.due_ns == NEVER and enabled_ns:
+            if self.due_ns == NEVER and enabled_ns and rotation.pmu.name not in self._moved_pmus:
                 tolerance = 0.12 if rotation.rotates else 0.001  # spacers take up to a tenth
                 note_contention(health, rotation.pmu.name, enabled_ns - scheduled_ns, enabled_ns, tolerance)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from pmuscope.capture import threads
 from pmuscope.capture.engine import NEVER, Engine, Outlet
-from pmuscope.capture.hotplug import CpuWatch
+from pmuscope.capture.hotplug import CpuWatch, Departures, UnitWatch
 from pmuscope.capture.launch import Launch
 from pmuscope.capture.request import Prepared, event_infos
 from pmuscope.capture.switch_engine import SwitchEngine
@@ -22,7 +23,7 @@ from pmuscope.durations import MS
 from pmuscope.errors import AccessError
 from pmuscope.linux import access, syscalls
 from pmuscope.plan.describe import describe_plan
-from pmuscope.plan.model import Rotation
+from pmuscope.plan.model import Place, Rotation
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Flag, Slices
 
@@ -32,6 +33,16 @@ if TYPE_CHECKING:
 FLUSH_NS = 500 * MS
 _MUX_INTERVAL = "perf_event_mux_interval_ms"
 _ATTACH_ATTEMPTS = 4
+
+
+@dataclass
+class _Watched:
+    """A rotation at a place that can go offline."""
+
+    rotation: Rotation
+    place: Place
+    cpus: set[int]  # any of which brings it back
+    since_ns: int = NEVER  # the start of the offline time that is not yet marked
 
 
 class Session(Launch):
@@ -44,7 +55,9 @@ class Session(Launch):
         self._announce = announce
         self._engines: list[Engine] = []
         self._ring_engines: list[RingEngine] = []
-        self._offline_since: dict[int, int] = {}
+        self._counting: list[_Watched] = []
+        self._outages: list[_Watched] = []
+        self._units = self.enter_context(contextlib.closing(UnitWatch()))
         self._watch: CpuWatch | None = None
         target = self._request.target
         self.health = Health(notes=list(self._plan.notes))
@@ -108,12 +121,14 @@ class Session(Launch):
         if not target.watches_tasks and self._rotations:
             self._watch = CpuWatch(self._places.cpus, target.cpus, self._places.spared_cpus)
             self.callback(self._watch.close)
+            self._watch_places(self._rotations)
         self._hold_mux_intervals()
 
     def _open_engines(self, rotations: Sequence[Rotation], *, on_exec: bool = False) -> None:
         rotations = [rotation for rotation in rotations if rotation.places]
         splits = self._request.split_by_thread
         others = len(self._places.cpus) * (2 + len(self._places.threads) * bool(splits))
+        others += sum(2 * len(rotation.places) for rotation in rotations if rotation.pmu.is_uncore)
         access.reserve_descriptors(sum(rotation.descriptors for rotation in rotations) + others)
         if ringed := [rotation for rotation in rotations if rotation.engine == "ring"]:
             from pmuscope.capture.ring_engine import RingEngine
@@ -202,28 +217,41 @@ class Session(Launch):
         """Reopen on CPUs that came back, and return slices that mark the time for which CPUs were away."""
         if not self._watch:
             return []
-        for cpu, since_ns in self._watch.departures().items():
-            self._offline_since[cpu] = since_ns
-            self.health.note(f"CPU {cpu} was offline for a while. That time is a gap, and is not estimated.")
-            for engine in self._ring_engines:
-                engine.close_out(cpu)
-        arrived = set() if ending else self._watch.arrivals()
-        if arrived:
+        if cpus := self._watch.departures():
+            self._close_out(Departures(cpus, self._units.losses()))
+        outages = self._outages
+        if not ending and (arrived := self._watch.arrivals()):
+            self._outages = [outage for outage in outages if arrived.isdisjoint(outage.cpus)]
             self._reopen_on(arrived)
         now_ns, gaps = monotonic_ns(), []
-        for cpu, since_ns in self._offline_since.items():
-            for rotation in self._rotations:
-                places = [
-                    place for place in rotation.places if place.cpu == cpu and not rotation.pmu.is_uncore
-                ]
-                for members in rotation.sets if places else ():
-                    zeros = np.zeros((len(members), len(places)), np.int64)
-                    gap = Slices.build(
-                        0, np.arange(len(places)), since_ns, now_ns, zeros, running_ns=0, flags=Flag.OFFLINE
-                    )
-                    gaps += Outlet(self.layout, members, places).publish(gap)
-        self._offline_since = {cpu: now_ns for cpu in self._offline_since if cpu not in arrived}
+        for outage in outages:
+            for members in outage.rotation.sets:
+                zeros = np.zeros((len(members), 1), np.int64)
+                gap = Slices.build(0, 0, outage.since_ns, now_ns, zeros, running_ns=0, flags=Flag.OFFLINE)
+                gaps += Outlet(self.layout, members, [outage.place]).publish(gap)
+            outage.since_ns = now_ns
         return gaps
+
+    def _close_out(self, departures: Departures) -> None:
+        for cpu in departures.cpus:
+            self.health.note(f"CPU {cpu} was offline for a while. That time is a gap, and is not estimated.")
+        for ring_engine in self._ring_engines:
+            ring_engine.close_out(departures)
+        for engine in self._engines:
+            if isinstance(engine, SwitchEngine):
+                engine.close_out(departures)
+        counting, self._counting = self._counting, []
+        for watched in counting:
+            watched.since_ns = departures.stopped_ns(watched.rotation.pmu, watched.place)
+            (self._counting if watched.since_ns == NEVER else self._outages).append(watched)
+
+    def _watch_places(self, rotations: Sequence[Rotation]) -> None:
+        self._units.add(rotations)
+        self._counting += [
+            _Watched(one, place, self._places.served_by(one.pmu, place) if one.pmu.is_uncore else {place.cpu})
+            for one in rotations
+            for place in one.places
+        ]
 
     def _reopen_on(self, cpus: set[int]) -> None:
         self._places = self._current_places()
@@ -231,10 +259,8 @@ class Session(Launch):
         rotations = []
         for rotation in self._plan.rotations:
             places = self._places.of(rotation.pmu)
-            # Drivers move a unit's events to another of its CPUs. They stop only if none is left.
-            if not rotation.pmu.is_uncore or all(
-                self._places.served_by(rotation.pmu, place) <= cpus for place in places if place.cpu in cpus
-            ):
+            # A unit that only moved here has brought its events along.
+            if not rotation.pmu.is_uncore or len(places) > self._units.count(rotation.pmu):
                 rotations.append(
                     replace(rotation, places=tuple(place for place in places if place.cpu in cpus))
                 )
@@ -243,5 +269,6 @@ class Session(Launch):
             self._open_engines(rotations)
         except AccessError as error:
             self.health.note(f"A CPU that came online is not counted. {error}")
+        self._watch_places(rotations)
         for engine in self._engines[running:]:
             engine.start()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from time import monotonic_ns
 
 from pmuscope.capture.engine import NEVER, round_up_slice
+from pmuscope.capture.hotplug import Departures
 from pmuscope.capture.lanes import Lane, RotatingLane, SteadyLane
 from pmuscope.durations import format_duration
 from pmuscope.plan.model import Plan, Rotation
@@ -14,6 +15,7 @@ from pmuscope.recording.slices import Slices
 
 _MOST_BUSY = 0.10  # of a slice, spent reading and switching
 _LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
+_NOTABLY_LONGER = 1.1
 _TICKS_PER_REVIEW = 9
 
 
@@ -80,6 +82,10 @@ class SwitchEngine:
         self.due_ns += wanted_ns - self._slice_ns
         self._slice_ns = wanted_ns
 
+    def close_out(self, departures: Departures) -> None:
+        for lane in self.lanes:
+            lane.close_out(departures)
+
     def flush(self) -> list[Slices]:
         blocks = [block for lane in self.lanes for block in lane.flush()]
         if self._stopped_ns != NEVER:
@@ -102,14 +108,15 @@ class SwitchEngine:
 
     def _report(self, elapsed_ns: int) -> None:
         health = self._health
-        achieved_ns = elapsed_ns // self._ticks if self._lengthened_ticks else self._plan.slice_ns
+        mean_ns = elapsed_ns // self._ticks
+        achieved_ns = mean_ns if mean_ns > _NOTABLY_LONGER * self._plan.slice_ns else self._plan.slice_ns
         rotating = [lane for lane in self.lanes if isinstance(lane, RotatingLane)]
         if rotating or not health.revisit_ns:
             health.slice_ns = achieved_ns
         if rotating:
             health.revisit_ns = elapsed_ns // self._ticks * max(len(lane.rotation.sets) for lane in rotating)
             health.switching_share = max(lane.switching_ns for lane in rotating) / elapsed_ns
-        if self._stopped_ns != NEVER and self._lengthened_ticks and achieved_ns > 1.2 * self._plan.slice_ns:
+        if self._stopped_ns != NEVER and self._lengthened_ticks and achieved_ns > self._plan.slice_ns:
             health.note(
                 f"The slice was lengthened to {format_duration(achieved_ns)} on average, to keep reading and "
                 f"switching under {_MOST_BUSY:.0%} of it. --slice overrides this."

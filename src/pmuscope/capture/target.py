@@ -127,14 +127,17 @@ class Places:
 
     def served_by(self, pmu: Pmu, unit: Place) -> set[int]:
         """The online CPUs behind one of the places that `of` gave for an uncore PMU."""
-        return set(self._served[pmu.family][pmu.name, unit.cpu]) & set(self.topology)
+        return set(self._served_in_family(pmu).get((pmu.name, unit.cpu), ())) & set(self.topology)
 
-    def _units(self, pmu: Pmu) -> tuple[Place, ...]:
+    def _served_in_family(self, pmu: Pmu) -> dict[tuple[str, int], tuple[int, ...]]:
         if pmu.family not in self._served:
             family = (other for other in self._pmus if other.family == pmu.family)
             self._served[pmu.family] = served_cpus(family, self.topology)
+        return self._served[pmu.family]
+
+    def _units(self, pmu: Pmu) -> tuple[Place, ...]:
         places = []
-        for (name, cpu), served in self._served[pmu.family].items():
+        for (name, cpu), served in self._served_in_family(pmu).items():
             if name != pmu.name or (self.target.cpus and set(served).isdisjoint(self.cpus)):
                 continue
             online = [self.topology[one] for one in served if one in self.topology]

@@ -36,7 +36,9 @@ class Sysfs:
 
     def cpus(self, *parts: str) -> tuple[int, ...] | None:
         text = self.read(*parts)
-        return None if text is None or text == "(null)" else parse_cpu_list(text)
+        if text in ("(null)", "-1"):  # how some drivers write "none"
+            return ()
+        return None if text is None else parse_cpu_list(text)
 
     def online_cpus(self) -> tuple[int, ...]:
         names = (re.fullmatch(r"cpu(\d+)", name) for name in self.names(CPU_DIRECTORY))
