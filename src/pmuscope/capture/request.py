@@ -19,7 +19,7 @@ from pmuscope.events.model import Event
 from pmuscope.events.resolver import NO_CORE_PMU, Resolver
 from pmuscope.events.syntax import Spec, parse_event_lists
 from pmuscope.linux import abi, access
-from pmuscope.linux.sysfs import Sysfs
+from pmuscope.linux.sysfs import CPU_DIRECTORY, Sysfs
 from pmuscope.plan.budgets import PaperBudget
 from pmuscope.plan.model import Plan
 from pmuscope.plan.planner import SHORTEST_SLICE_NS, Budget, Wishes, make_plan, spare_cpus
@@ -92,6 +92,8 @@ def _split_threads(request: Request, plan: Plan, places: Places) -> Request:
     copies = len(places.cpus) * len(places.threads)
     is_cheap = copies <= _MOST_COPIES_UNASKED and sum(sizes) * copies <= _MOST_RINGS_UNASKED
     is_cheap &= not any(rotation.rotates or rotation.pmu.is_breakpoint for rotation in plan.rotations)
+    # A task would go uncounted on a CPU that came online later.
+    is_cheap &= set(request.sysfs.cpus(CPU_DIRECTORY, "present") or ()) <= set(places.topology)
     insists = request.split_by_thread and request.target.watches_command
     if request.split_by_thread is False or not sizes or not (is_cheap or insists):
         return replace(request, split_by_thread=False)
