@@ -16,6 +16,8 @@ from pmuscope.recording.slices import Slices
 _MOST_BUSY = 0.10  # of a slice, spent reading and switching
 _LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
 _NOTABLY_LONGER = 1.1
+_FAR_OVER = 2
+_PATIENT_REVIEWS = 8
 _TICKS_PER_REVIEW = 9
 
 
@@ -35,7 +37,7 @@ class SwitchEngine:
         self._plan, self._health = plan, health
         self._slice_ns = plan.slice_ns
         self._costs_ns: list[int] = []
-        self._ticks = self._lengthened_ticks = 0
+        self._ticks = self._lengthened_ticks = self._reviews_over = 0
         try:
             for rotation in rotations:
                 kind = RotatingLane if rotation.rotates else SteadyLane
@@ -75,10 +77,14 @@ class SwitchEngine:
         """Each read and switch visits every thread, so the cost changes as the target starts and ends threads."""
         cost_ns = sorted(self._costs_ns)[_TICKS_PER_REVIEW // 3]  # low enough to leave out preemptions
         self._costs_ns.clear()
-        if cost_ns <= self._plan.slice_ns * _MOST_BUSY:
-            wanted_ns = self._plan.slice_ns
-        else:
+        excess = cost_ns / (self._plan.slice_ns * _MOST_BUSY)
+        self._reviews_over = self._reviews_over + 1 if excess > 1 else 0
+        if excess > _FAR_OVER:
             wanted_ns = round_up_slice(cost_ns / _LENGTHENED_BUSY)
+        elif self._reviews_over >= _PATIENT_REVIEWS:  # not just a slow moment of the machine's
+            wanted_ns = round_up_slice(cost_ns / _MOST_BUSY)
+        else:
+            wanted_ns = self._plan.slice_ns
         self.due_ns += wanted_ns - self._slice_ns
         self._slice_ns = wanted_ns
 
