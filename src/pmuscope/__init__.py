@@ -5,7 +5,18 @@ import importlib
 from pmuscope.errors import AccessError, EventError, FormatError, PmuscopeError
 
 __version__ = "0.1.0"
-__all__ = ["AccessError", "Counters", "EventError", "FormatError", "PmuscopeError", "Run", "decode_trace", "load", "measure", "read_samples"]
+__all__ = [
+    "AccessError",
+    "Counters",
+    "EventError",
+    "FormatError",
+    "PmuscopeError",
+    "Run",
+    "decode_trace",
+    "load",
+    "measure",
+    "read_samples",
+]
 
 # NumPy and Arrow take ten times longer to import than Python takes to start, so these load on first use.
 _LAZY = {

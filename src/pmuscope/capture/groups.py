@@ -61,7 +61,7 @@ class Group:
         self.size = 8 * COUNTS
         self.is_broken_up = False
         self._may_misread = "inherit_stat" in members[0] and "sample_type" not in members[0]
-        self._last = b""
+        self.last_reading = b""
         for flag in _LEADER_ONLY:
             leader_fields[flag] = leader_fields.get(flag) or any(flag in fields for fields in members)
         try:
@@ -104,7 +104,7 @@ class Group:
             data = self._read_between_exits()
         if len(data) != self.size:
             data = self._repair(data)
-        self._last = data
+        self.last_reading = data
         return data
 
     def _read_between_exits(self) -> bytes:
@@ -123,7 +123,7 @@ class Group:
     def _repair(self, data: bytes) -> bytes:
         if not data:  # a pinned group that lost its counters stays off until it is enabled again
             self.enable()
-            return self._last if len(self._last) == self.size else bytes(self.size)
+            return self.last_reading if len(self.last_reading) == self.size else bytes(self.size)
         # An offline CPU, or on some kernels a task's exit, breaks the group up. Each member still has its count.
         self.is_broken_up = True
         counts = b"".join(syscalls.read(fd, self.size)[:8].ljust(8, b"\0") for fd in self.fds[1:])
@@ -190,6 +190,10 @@ class Rotor:
 
     def switch_to(self, index: int) -> None:
         self.group.disable()
+        self.turn_on(index)
+
+    def turn_on(self, index: int) -> None:
+        """The current set must be disabled."""
         self.group = self.groups[index]
         self.group.enable()
 
@@ -227,8 +231,7 @@ class WatchpointRotor(Rotor):
         for fd, attr in zip(self.group.fds[1:], self._attrs[index], strict=True):
             syscalls.ioctl(fd, abi.EVENT_IOC_MODIFY_ATTRIBUTES, attr)
 
-    def switch_to(self, index: int) -> None:
-        self.group.disable()
+    def turn_on(self, index: int) -> None:
         self._program(index)
         self.group.enable()
 

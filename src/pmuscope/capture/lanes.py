@@ -231,10 +231,11 @@ class SteadyLane(Lane):
 
 
 class RotatingLane(Lane):
-    """Sets that take turns. A turn is measured between two reads while it is on, so switching is no part of it."""
+    """Sets that take turns. The time between two turns is no part of either."""
 
     def start(self) -> None:
         sets = self.rotation.sets
+        self._has_counters = not (self.rotation.pmu.is_software or self.rotation.pmu.is_breakpoint)
         self._first_count = self.stations[0].rotor.first_count
         self._width = 8 * (self._first_count + max(map(len, sets)))
         self._schedule = Schedule(len(sets), max(map(len, sets)))
@@ -250,17 +251,25 @@ class RotatingLane(Lane):
 
     def tick(self, switch: bool = True) -> None:
         following = self._schedule.next_set() if switch else self._current
-        width = self._width
         for station in self.stations:
-            rotor = station.rotor
+            rotor, group = station.rotor, station.rotor.group
             exposure = station.exposure_ns()
-            opening = closing = rotor.group.read().ljust(width, b"\0")
-            opened_ns = closed_ns = monotonic_ns()
-            if following != self._current:
+            if following == self._current:
+                opening = closing = group.read()
+                opened_ns = closed_ns = monotonic_ns()
+            elif self._has_counters:
+                # Running time includes programming the counters, so read at both ends of a turn while it is on.
+                closing, closed_ns = group.read(), monotonic_ns()
                 rotor.switch_to(following)
-                opening = rotor.group.read().ljust(width, b"\0")
-                opened_ns = monotonic_ns()
-            self._readings += (closing, opening)
+                opening, opened_ns = rotor.group.read(), monotonic_ns()
+            else:
+                # A set that is off can be read without interrupting the program.
+                group.disable()
+                closed_ns, closing = monotonic_ns(), group.read() if len(rotor.groups) == 1 else None
+                rotor.turn_on(following)
+                opened_ns, opening = monotonic_ns(), rotor.group.last_reading
+                closing = closing or group.read()
+            self._readings += (closing.ljust(self._width, b"\0"), opening.ljust(self._width, b"\0"))
             self._times += (exposure, closed_ns, opened_ns)
         self._current = following
         self._turns.append(following)

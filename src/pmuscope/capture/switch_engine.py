@@ -16,6 +16,7 @@ from pmuscope.recording.slices import Slices
 _MOST_BUSY = 0.10  # of a slice, spent reading and switching
 _LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
 _NOTABLY_LONGER = 1.1
+_SWEEP_TICKS = 97  # in this many ticks the deadlines slide by a whole slice, and then back
 _FAR_OVER = 2
 _PATIENT_REVIEWS = 8
 _TICKS_PER_REVIEW = 9
@@ -47,6 +48,7 @@ class SwitchEngine:
             raise
         self.lanes = [lane for lane in self.lanes if lane.stations]
         self._ticking = [lane for lane in self.lanes if lane.rotation.engine == "switch"]
+        self._rotates = any(lane.rotation.rotates for lane in self.lanes)
         self._slices_per_tick = sum(len(lane.stations) for lane in self._ticking)
 
     def start(self) -> None:
@@ -68,6 +70,9 @@ class SwitchEngine:
     def _count_tick(self, now_ns: int) -> None:
         deadlines = max(now_ns - self.due_ns, 0) // self._slice_ns + 1
         self.due_ns += deadlines * self._slice_ns
+        if self._rotates:
+            # Nothing counts during a switch, so switches must not keep to one phase of a periodic program.
+            self.due_ns += self._slice_ns // _SWEEP_TICKS * (1 if self._ticks // _SWEEP_TICKS % 2 else -1)
         self._ticks += 1
         self._lengthened_ticks += self._slice_ns > self._plan.slice_ns
         self._health.slices_due += deadlines * self._slices_per_tick

@@ -131,7 +131,10 @@ def _missing_keys(totals: Totals) -> list[str]:
 def format_health(health: Health) -> str:
     parts = [] if health.complete else ["INCOMPLETE: the source ends early"]
     if health.slice_ns:
-        revisit = f", each set seen every {format_duration(health.revisit_ns)}" if health.revisit_ns else ""
+        revisit_ns = health.revisit_ns or 0
+        revisit = (
+            f", each set seen every {format_duration(revisit_ns)}" if revisit_ns > health.slice_ns else ""
+        )
         parts.append(f"slice {format_duration(health.slice_ns)}{revisit}")
     if health.slices_due:
         share = min(health.slices_delivered / health.slices_due, 1)
@@ -144,12 +147,14 @@ def format_health(health: Health) -> str:
 
 def format_buckets(buckets: Buckets, *, header: bool) -> str:
     """A line per bucket and series. Widths are fixed, so that stretches printed one after another line up."""
-    labels = [
-        "  ".join(map(printable, (buckets.names[row], *buckets.keys[group]))) for row, group in buckets.series
+    cells = [("event", *buckets.key_names)]
+    cells += [
+        tuple(printable("-" if one is None else one) for one in (buckets.names[row], *buckets.keys[group]))
+        for row, group in buckets.series
     ]
-    heading = "  ".join(("event", *buckets.key_names))
-    width = max(map(len, [heading, *labels]))
-    lines = [f"{'time (s)':>12}  {heading:{width}}  {'value':>18}"] if header else []
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    heading, *labels = ("  ".join(map(str.ljust, line, widths)) for line in cells)
+    lines = [f"{'time (s)':>12}  {heading}  {'value':>18}"] if header else []
     rows, groups = zip(*buckets.series, strict=True) if buckets.series else ((), ())
     columns: Iterator[list[Any]] = (
         array[rows, groups].T.tolist() if rows else [] for array in buckets.values
@@ -159,7 +164,7 @@ def format_buckets(buckets: Buckets, *, header: bool) -> str:
             unit = buckets.units[row]
             if unit == "ns":
                 value, low, high, unit = value / MS, low / MS, high / MS, "ms"
-            line = f"{time_ns / SECOND:12.6f}  {label:{width}}  {format_number(value):>18} {printable(unit)}"
+            line = f"{time_ns / SECOND:12.6f}  {label}  {format_number(value):>18} {printable(unit)}"
             if coverage < 1 and value == value:
                 line += f"  ({coverage:.0%} observed; {format_number(low)} to {format_number(high)})"
             lines.append(line.rstrip())
