@@ -265,7 +265,7 @@ class RotatingLane(Lane):
             else:
                 # A set that is off can be read without interrupting the program.
                 group.disable()
-                closed_ns, closing = monotonic_ns(), group.read() if len(rotor.groups) == 1 else None
+                closed_ns, closing = monotonic_ns(), group.read() if len(rotor.groups) == 1 else b""
                 rotor.turn_on(following)
                 opened_ns, opening = monotonic_ns(), rotor.group.last_reading
                 closing = closing or group.read()
