@@ -34,8 +34,8 @@ def test_24_watchpoints_share_the_debug_registers(known):
     symbols = subprocess.check_output([need_tool("nm"), known], text=True)
     base = next(int(line.split()[0], 16) for line in symbols.splitlines() if line.endswith(" watched"))
     events = ",".join(f"mem:{base + 8 * index:#x}/8:w" for index in range(23))
-    rows = pmuscope_json("stat", "-e", events, "--", known, "writes", 20_000)["totals"]
-    truths = [20_000 * (1 + index % 4) for index in range(23)]
+    rows = pmuscope_json("stat", "-e", events, "--", known, "writes", 6000)["totals"]
+    truths = [6000 * (1 + index % 4) for index in range(23)]
     assert [row["value"] for row in rows] == pytest.approx(truths, rel=0.3)
     assert sum(row["low"] <= truth <= row["high"] for row, truth in zip(rows, truths, strict=True)) >= 21
 

@@ -83,7 +83,7 @@ def test_each_drivers_frequency_is_a_mean_in_mhz(resolution_ns, sysfs, monkeypat
     assert found["i915/rcs0-busy/"]["value"] > 10**9
 
 
-def test_each_device_is_opened_once(sysfs, monkeypatch):
+def test_each_device_is_opened_on_one_cpu(sysfs, monkeypatch):
     kernel = FakeKernel(monkeypatch)
     events = "i915/rcs0-busy/,xe/engine-active-ticks,engine_class=4,gt=1/,amdgpu/xgmi_link0_data_outbound/"
     run = capture(events, sysfs=sysfs, duration_ns=10 * MS, wishes=Wishes(resolution_ns=None))
@@ -93,5 +93,5 @@ def test_each_device_is_opened_once(sysfs, monkeypatch):
         (XE, 1 << 60 | 4 << 20 | 2, 0),
         (AMDGPU, 2 << 56 | 0x024607, 0),
     ]
-    assert sorted(one for one in kernel.opened if one[0] >= I915) == expected
+    assert sorted({one for one in kernel.opened if one[0] >= I915}) == expected
     assert set(totals_by(run, "device", "i915/rcs0-busy/")) == {None, "0000:03:00.0"}

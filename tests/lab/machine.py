@@ -103,7 +103,9 @@ class Machine:
             )
             command += ["-virtfs", f"local,{options},readonly={'off' if tag == 'out' else 'on'}"]
         self._console.write_text("")
-        self._qemu = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        # In its own session, or being stopped would earn it a SIGHUP if the tests' shell exits.
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        self._qemu = subprocess.Popen(command, start_new_session=True, **pipes)
         self._await_reply(BOOT_TIMEOUT_S)
 
     def _serve(self, request, timeout_s):

@@ -67,7 +67,7 @@ int main(int argc, char **argv)
 			for (int i = 0; i < 24; i++) {
 				for (int n = 0; n <= i % 4; n++)
 					watched[i] = round;
-				for (volatile int idle = 0; idle < 5000; idle++)
+				for (volatile int idle = 0; idle < 50000; idle++)
 					;
 			}
 	} else if (argc == 5) {

@@ -11,8 +11,8 @@ from pmuscope.linux import abi
 from pmuscope.plan.model import Place
 
 _SOFTWARE_HIT_NS = 200  # an upper bound
-_WRITES = 50
-_ROUNDS = 7
+_WRITES = 20
+_ROUNDS = 21
 
 
 def measure_trap_ns() -> int:
@@ -42,4 +42,4 @@ def unallowed_hit_ns(event: Event, trap_ns: int) -> int:
     ):  # these count time, not hits
         return 0
     costs_ns = {abi.TYPE_SOFTWARE: _SOFTWARE_HIT_NS, abi.TYPE_TRACEPOINT: _SOFTWARE_HIT_NS}
-    return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns // 4}).get(event.encodings[0].type, 0)
+    return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns // 2}).get(event.encodings[0].type, 0)

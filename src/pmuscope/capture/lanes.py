@@ -243,7 +243,7 @@ class RotatingLane(Lane):
         self._turns: list[int] = []  # the set that each logged tick opened
         self._learnt = 0
         self._ended = False
-        self.switching_ns = 0
+        self._switching_ns = 0
         self._trapped_ns = np.zeros(len(self.stations), np.int64)
         super().start()
         # For each set and station: the exposure and the time at the end of its last turn.
@@ -296,7 +296,7 @@ class RotatingLane(Lane):
         self._keep_last_tick(2)
         del self._turns[:-1]
         self._learnt = 0
-        self.switching_ns += int((times[1:, :, 2] - times[1:, :, 1]).sum()) // len(self.stations)
+        self._switching_ns += int((times[1:, :, 2] - times[1:, :, 1]).sum()) // len(self.stations)
 
         closing = readings[1:, :, 0]
         deltas, ends, opened = closing - readings[:-1, :, 1], times[1:, :, :2], times[:-1, :, 2]
@@ -313,6 +313,10 @@ class RotatingLane(Lane):
             opened = np.r_[opened, ends[len(opened) :, :, 1]]
         order = np.argsort(sets, kind="stable")
         return self._slices(sets[order], deltas[order], closing[order], ends[order], opened[order])
+
+    def switching_share(self, elapsed_ns: int) -> float:
+        """Of the time that was not spent in traps."""
+        return self._switching_ns / max(elapsed_ns - int(self._trapped_ns.max()), self._switching_ns, 1)
 
     def _take_out_traps(self, deltas: Ints, ends: Ints) -> None:
         """Scale by the program's own time. Otherwise it would seem to run as slowly as it does while watched."""

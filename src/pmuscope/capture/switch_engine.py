@@ -126,7 +126,7 @@ class SwitchEngine:
             health.slice_ns = achieved_ns
         if rotating:
             health.revisit_ns = elapsed_ns // self._ticks * max(len(lane.rotation.sets) for lane in rotating)
-            health.switching_share = max(lane.switching_ns for lane in rotating) / elapsed_ns
+            health.switching_share = max(lane.switching_share(elapsed_ns) for lane in rotating)
         if self._stopped_ns != NEVER and self._lengthened_ticks and achieved_ns > self._plan.slice_ns:
             health.note(
                 f"The slice was lengthened to {format_duration(achieved_ns)} on average, to keep reading and "
