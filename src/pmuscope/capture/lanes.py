@@ -27,6 +27,7 @@ from pmuscope.plan.schedule import Schedule
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Ints, Slices, run_starts
 
+_INTERRUPTED_NS = 40_000  # a switch holds a running program up for most of its time, but not beyond this
 _HELD_UP_NS = 200_000
 _MOST_TRAPPED = 0.95  # of a turn; beyond this, what is left is mostly the error of the trap's cost
 
@@ -46,12 +47,14 @@ class Station:
         )
         self.clocks: list[Group] = []
         # A group's own enabled time will not do if it is switched off, evicted, or tied to some CPUs.
-        self._needs_clock = rotation.rotates or (
-            (rotation.pinned or place.only_on) and not rotation.pmu.is_software
-        )
+        # Software sets always get their turn, so the turns themselves say, except for each thread's share.
+        if rotation.pmu.is_software:
+            self.has_clock = rotation.rotates and bool(member_fields)
+        else:
+            self.has_clock = rotation.rotates or rotation.pinned or bool(place.only_on)
         wall_time_will_do = rotation.pmu.is_uncore and rotation.rotates
         try:
-            for cpu in (place.only_on or (place.cpu,)) if self._needs_clock and not wall_time_will_do else ():
+            for cpu in (place.only_on or (place.cpu,)) if self.has_clock and not wall_time_will_do else ():
                 self.clocks.append(
                     Group([DUMMY | member_fields], replace(place, cpu=cpu), ["a clock"], **start)
                 )
@@ -69,9 +72,9 @@ class Station:
             group.disable()
 
     def exposure_ns(self) -> int:
-        """The time so far in which there was something to count, or -1 if the group's enabled time says."""
+        """The time so far in which there was something to count, or -1 if the readings say."""
         if not self.clocks:
-            return monotonic_ns() if self._needs_clock else -1
+            return monotonic_ns() if self.has_clock else -1
         total = 0
         for clock in self.clocks:
             total += times_of(clock.read())[1]
@@ -236,6 +239,9 @@ class RotatingLane(Lane):
     def start(self) -> None:
         sets = self.rotation.sets
         self._has_counters = not (self.rotation.pmu.is_software or self.rotation.pmu.is_breakpoint)
+        # Clocks go on while the program is held up by a switch. Its hits do not.
+        hits = [self._layout.events[one.event].hit_cost_ns > 0 for members in sets for one in members]
+        self._stopped_share = 0.75 * sum(hits) / len(hits)
         self._first_count = self.stations[0].rotor.first_count
         self._width = 8 * (self._first_count + max(map(len, sets)))
         self._schedule = Schedule(len(sets), max(map(len, sets)))
@@ -248,6 +254,7 @@ class RotatingLane(Lane):
         super().start()
         # For each set and station: the exposure and the time at the end of its last turn.
         self._last_end = np.tile(self._logs(2)[1][0, :, :2], (len(sets), 1, 1))
+        self._exposure_ns = self._last_end[0, :, 0].copy()
 
     def tick(self, switch: bool = True) -> None:
         following = self._schedule.next_set() if switch else self._current
@@ -303,6 +310,8 @@ class RotatingLane(Lane):
         self._planned_ns += int(deltas[..., ENABLED].sum())
         if not self.stations[0].place.only_on:
             self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING])[:, ~self._disturbed].sum())
+        if not self.stations[0].has_clock:
+            self._add_up_turns(deltas[..., RUNNING], times)
         if self.rotation.trap_ns:
             self._take_out_traps(deltas, ends)
         if self._ended:  # every other set gets a last slice in which it saw nothing
@@ -313,6 +322,16 @@ class RotatingLane(Lane):
             opened = np.r_[opened, ends[len(opened) :, :, 1]]
         order = np.argsort(sets, kind="stable")
         return self._slices(sets[order], deltas[order], closing[order], ends[order], opened[order])
+
+    def _add_up_turns(self, running: Ints, times: Ints) -> None:
+        """Put each tick's exposure into `times`: the turns so far, and the part of each switch that the program ran."""
+        turn_ns, switch_ns = times[1:, :, 1] - times[:-1, :, 2], times[1:, :, 2] - times[1:, :, 1]
+        unseen_ns = (switch_ns - self._stopped_share * np.minimum(switch_ns, _INTERRUPTED_NS)) * (
+            running / np.maximum(turn_ns, 1)
+        )
+        unseen_ns = unseen_ns.astype(np.int64)
+        times[1:, :, 0] = self._exposure_ns + np.cumsum(running + unseen_ns, axis=0) - unseen_ns
+        self._exposure_ns = times[-1, :, 0] + unseen_ns[-1]
 
     def switching_share(self, elapsed_ns: int) -> float:
         """Of the time that was not spent in traps."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,7 @@ from pmuscope.recording.slices import Flag, Ints, Slices, run_starts
 # The words of a sample. The counts are those of the events and the witness, and last the timer's.
 TID, TIME, ID, ENABLED, RUNNING, COUNTS = 1, 2, 3, 5, 6, 7
 _LOST_COUNT = 2
+_MISC = 0xFFFF << 32
 _OWN_READING = -1  # in place of a thread id
 
 
@@ -34,14 +37,17 @@ def as_sample(reading: bytes, events: int, event_id: int, time_ns: int) -> bytes
     ).ljust(size, b"\0")
 
 
-class Chunk:
-    """Records drained from one ring."""
-
-    def __init__(self, data: bytes, ring: int) -> None:
-        self.ring = ring
-        self.words = np.frombuffer(data, np.int64)
-        self.starts = record_starts(self.words)
-        self.types = record_types(self.words[self.starts])
+def count_samples(data: bytes) -> Counter[tuple[int, bool]]:
+    """How many samples each timer wrote, by its id and whether its CPU was idle."""
+    words = memoryview(data).cast("q")
+    step = words[0] >> 51 & 0x1FFF
+    # Usually all are samples of one size. Then NumPy, which is slow to warm up after a nap, is not needed.
+    if {header & ~_MISC for header in set(words[::step])} == {abi.RECORD_SAMPLE | step << 51}:
+        return Counter(zip(words[ID::step], map(operator.not_, words[TID::step]), strict=True))
+    array = np.frombuffer(data, np.int64)
+    starts = record_starts(array)
+    starts = starts[record_types(array[starts]) == abi.RECORD_SAMPLE]
+    return Counter(zip(array[starts + ID].tolist(), (array[starts + TID] == 0).tolist(), strict=True))
 
 
 @dataclass
@@ -69,7 +75,7 @@ class StreamSet:
 class RingDecoder:
     def __init__(self, sets: Sequence[StreamSet], rings: int, health: Health) -> None:
         self._sets, self._health = sets, health
-        self._chunks: list[Chunk] = []
+        self._drained: list[list[bytes]] = [[] for _ in range(rings)]
         self._trouble = np.zeros((rings, 2), np.int64)
         self._ids: dict[int, tuple[int, int, int]] = {}
         self._retired: list[int] = []
@@ -82,21 +88,18 @@ class RingDecoder:
         """Forget an id once the records already drained, and those of the next drain, are decoded."""
         self._retired.append(event_id)
 
-    def add(self, chunk: Chunk) -> None:
-        self._chunks.append(chunk)
+    def add(self, ring: int, records: bytes) -> None:
+        self._drained[ring].append(records)
 
     def decode(self) -> list[Slices]:
-        chunks, self._chunks = sorted(self._chunks, key=lambda chunk: chunk.ring), []
-        if not chunks:
+        drained, self._drained = self._drained, [[] for _ in self._drained]
+        words = np.frombuffer(b"".join(records for ring in drained for records in ring), np.int64)
+        if not len(words):
             return []
-        words = np.concatenate([chunk.words for chunk in chunks])
-        offsets = np.cumsum([0] + [len(chunk.words) for chunk in chunks[:-1]])
-        lengths = [len(chunk.starts) for chunk in chunks]
-        starts = np.concatenate([chunk.starts for chunk in chunks]) + offsets.repeat(lengths)
-        types = np.concatenate([chunk.types for chunk in chunks])
-        trouble = self._count_trouble(
-            words, starts, types, np.repeat([chunk.ring for chunk in chunks], lengths)
-        )
+        starts = record_starts(words)
+        types = record_types(words[starts])
+        ring_ends = np.cumsum([sum(map(len, ring)) // 8 for ring in drained])
+        trouble = self._count_trouble(words, starts, types, np.searchsorted(ring_ends, starts, "right"))
 
         is_sample = types == abi.RECORD_SAMPLE
         starts, trouble = starts[is_sample], trouble[is_sample]

@@ -15,12 +15,10 @@ from pmuscope.capture.groups import DUMMY, Group, OpenError, open_event, times_o
 from pmuscope.capture.hotplug import Departures
 from pmuscope.capture.ring_decoder import (
     COUNTS,
-    ID,
-    TID,
-    Chunk,
     RingDecoder,
     StreamSet,
     as_sample,
+    count_samples,
     sample_bytes,
 )
 from pmuscope.capture.spacers import SHIFT_INTERVAL_NS, Spacers
@@ -179,7 +177,7 @@ class RingEngine:
 
     def _log(self, stream: _Stream, reading: bytes, time_ns: int) -> None:
         self._decoder.add(
-            Chunk(as_sample(reading, stream.stream_set.events, stream.leader_id, time_ns), stream.ring)
+            stream.ring, as_sample(reading, stream.stream_set.events, stream.leader_id, time_ns)
         )
 
     def step(self, now_ns: int) -> None:
@@ -209,18 +207,13 @@ class RingEngine:
         for index, ring in enumerate(self._rings):
             if not (data := ring.drain()):
                 continue
-            chunk = Chunk(data, index)
-            self._decoder.add(chunk)
+            self._decoder.add(index, data)
             if len(data) > ring.size - 2 * self._largest_sample:
                 overflowed.add(index)
-            samples = chunk.starts[chunk.types == abi.RECORD_SAMPLE]
-            kinds, counts = np.unique(
-                chunk.words[samples + ID] * 2 + (chunk.words[samples + TID] == 0), return_counts=True
-            )
-            for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
-                if (stream := self._by_timer.get(kind >> 1)) and stream.timer:
+            for (timer_id, was_idle), count in count_samples(data).items():
+                if (stream := self._by_timer.get(timer_id)) and stream.timer:
                     stream.timer.samples += count
-                    stream.timer.idle_samples += count * (kind & 1)
+                    stream.timer.idle_samples += count * was_idle
         return overflowed
 
     def _read(self, stream: _Stream) -> None:

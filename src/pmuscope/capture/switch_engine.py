@@ -16,7 +16,7 @@ from pmuscope.recording.slices import Slices
 _MOST_BUSY = 0.10  # of a slice, spent reading and switching
 _LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
 _NOTABLY_LONGER = 1.1
-_SWEEP_TICKS = 97  # in this many ticks the deadlines slide by a whole slice, and then back
+_SWEEP_TICKS = 397  # in this many ticks the deadlines slide by a whole slice, and then back
 _FAR_OVER = 2
 _PATIENT_REVIEWS = 8
 _TICKS_PER_REVIEW = 9

@@ -41,8 +41,10 @@ class Sysfs:
         return None if text is None else parse_cpu_list(text)
 
     def online_cpus(self) -> tuple[int, ...]:
+        if online := self.cpus(CPU_DIRECTORY, "online"):
+            return online
         names = (re.fullmatch(r"cpu(\d+)", name) for name in self.names(CPU_DIRECTORY))
-        return self.cpus(CPU_DIRECTORY, "online") or tuple(int(name[1]) for name in names if name)
+        return tuple(int(name[1]) for name in names if name)
 
 
 def read_setting(path: str) -> str | None:

@@ -24,7 +24,7 @@ class Schedule:
     chance would. A slight random drift breaks up the few periods that could keep step even with that.
     """
 
-    TURNS_PER_LESSON = 64
+    TURNS_PER_LESSON = 128
 
     def __init__(self, sets: int, width: int, seed: int | None = None) -> None:
         self._random = random.Random(seed).random
