@@ -20,7 +20,7 @@ for batch in range(900):
 """
 
 # The schedule and the estimator were tuned on these, and never on the others.
-TUNED_ON = ("compile", "archive", "redis", "periodic")
+TUNED_ON = ("compile", "archive", "redis", "periodic", "sqlite")
 
 
 def scripts(directory):

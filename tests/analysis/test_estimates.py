@@ -77,6 +77,20 @@ def test_each_channel_is_scaled_before_the_sum():
     assert (row["value"], row["parts"], row["quality"]) == (pytest.approx(404_000), 2, "estimate")
 
 
+def test_a_task_that_often_sleeps_is_not_overestimated():
+    """It makes 20 calls each time it wakes, however briefly it then runs."""
+    on_cpu_ns = np.random.default_rng(4).choice([30_000, MS], 8000)
+    ends = (np.arange(2000) + 1) * 4 * MS
+    times = {
+        "enabled_ns": on_cpu_ns.reshape(-1, 4).sum(axis=1),
+        "running_ns": on_cpu_ns[3::4],
+        "gap_ns": 3 * MS,
+    }
+    row = only_row(run_of([Slices.build(0, 0, ends - 4 * MS, ends, np.full((1, 2000), 20), **times)]))
+    assert row["value"] == pytest.approx(20 * 8000, rel=0.2)
+    assert row["low"] < 20 * 8000 < row["high"]
+
+
 def test_few_observations_give_an_open_interval():
     row = only_row(run_of(rotated(np.full((1, 100), 5), np.array([10, 60]))))
     assert (row["low"], row["value"], row["high"]) == (10, pytest.approx(500), np.inf)

@@ -17,6 +17,9 @@ _STEADY = 0.01  # neighbouring rates this close show what a switch between them 
 _LEAST_STEADY_COUNT = 200
 _MOSTLY = 0.3
 _SWITCHES_KEPT = 256
+_EVEN = 0.98  # the mean turn, over the mean weighted by length
+_ENOUGH_TURNS = 6
+_NEIGHBOURHOOD = 5  # observations on each side
 _REACH = 100  # times their own length is as much of a gap as its neighbours speak for
 
 
@@ -200,6 +203,15 @@ class _Memory:
 
         both_ns = np.maximum(left_ns + right_ns, 1e-9)
         values = (left_counts + right_counts) * (gap / both_ns)
+        # A task that ran only briefly in a turn was mostly waking up, at rates that say little about the gap.
+        # So where turns are uneven, two neighbours are made up to several usual turns from those around them.
+        total_ns, squares = durations.sum(), durations @ durations
+        if total_ns**2 < _EVEN * squares * len(seen):
+            enough_ns = _ENOUGH_TURNS * squares / total_ns
+            is_brief = (both_ns < enough_ns) & (block.gap_at_ns[rows] == 0) & (has_left | has_right)
+            brief = np.flatnonzero(is_brief)
+            wider = _rates_around(counts[:, seen], durations[seen], owner[seen], after[brief], channel[brief])
+            values[:, brief] += (wider * gap[brief] - values[:, brief]) * (1 - both_ns[brief] / enough_ns)
         if len(far := np.flatnonzero((stretch > _REACH * both_ns) & (left_ns + right_ns > 0))):
             ever = self._ever[:, channel[far]]
             beyond = 1 - _REACH * both_ns[far] / stretch[far]
@@ -275,6 +287,16 @@ class _SwitchTime:
 
 def _median(values: Floats) -> float:
     return float(np.sort(values)[len(values) // 2])  # np.median is ten times slower on so few
+
+
+def _rates_around(counts: Floats, durations: Floats, owner: Ints, after: Ints, channel: Ints) -> Floats:
+    """The pooled rate of a channel's observations on both sides of each position `after`."""
+    first = np.maximum(after - _NEIGHBOURHOOD, np.searchsorted(owner, channel))
+    last = np.minimum(after + _NEIGHBOURHOOD, np.searchsorted(owner, channel, "right"))
+    running = np.pad(np.vstack([counts, durations]).cumsum(axis=1), ((0, 0), (1, 0)))
+    pooled = running[:, last] - running[:, first]
+    rates: Floats = pooled[:-1] / pooled[-1]
+    return rates
 
 
 def _joins_turns(block: Slices) -> NDArray[np.bool_]:
