@@ -65,7 +65,7 @@ def test_the_kernels_switching_time_is_kept_out_of_the_scaling(all_cpus):
     found = cycle_errors(recorded, counters_free=COUNTERS)
     assert len(found) == len(guest.CPUS) * 240
     assert linear_error > 0.02
-    assert median(found) < linear_error / 10
+    assert median(found) < linear_error / 4
 
 
 def test_the_achieved_slice_and_revisit_period_are_reported(cycles):

@@ -29,6 +29,7 @@ _PER_CHANNEL = (
     "first",
     "last",
 )
+_CLUSTERING = 0.2  # a turn tends to end among its own set's hits, because the program is slow there
 _SATURATED = 2  # time in traps, over the program's own
 
 
@@ -139,7 +140,13 @@ class Sums:
             own = np.nan_to_num(held_up / running)
             others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
         # A program that does little but trap shows the same rate of hits whatever its true one.
-        ratios = dict(zip(rotated, 1 + abs(own - others) + np.maximum(own - _SATURATED, 0), strict=True))
+        ratios = dict(
+            zip(
+                rotated,
+                1 + abs(own - others) + _CLUSTERING * own + np.maximum(own - _SATURATED, 0),
+                strict=True,
+            )
+        )
         return {
             events: ratios.get(events, np.ones(size))[: len(sums["slices"])]
             for events, sums in self._sets.items()

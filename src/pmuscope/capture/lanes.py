@@ -48,8 +48,8 @@ class Station:
         self.clocks: list[Group] = []
         # A group's own enabled time will not do if it is switched off, evicted, or tied to some CPUs.
         # Software sets always get their turn, so the turns themselves say, except for each thread's share.
-        if rotation.pmu.is_software:
-            self.has_clock = rotation.rotates and bool(member_fields)
+        if rotation.pmu.is_software or (rotation.pmu.is_breakpoint and rotation.rotates):
+            self.has_clock = rotation.rotates and bool(member_fields) and rotation.pmu.is_software
         else:
             self.has_clock = rotation.rotates or rotation.pinned or bool(place.only_on)
         wall_time_will_do = rotation.pmu.is_uncore and rotation.rotates
@@ -325,8 +325,11 @@ class RotatingLane(Lane):
 
     def _add_up_turns(self, running: Ints, times: Ints) -> None:
         """Put each tick's exposure into `times`: the turns so far, and the part of each switch that the program ran."""
+        longest_stop_ns = (
+            NEVER if self.rotation.trap_ns else _INTERRUPTED_NS
+        )  # debug registers are slow to load
         turn_ns, switch_ns = times[1:, :, 1] - times[:-1, :, 2], times[1:, :, 2] - times[1:, :, 1]
-        unseen_ns = (switch_ns - self._stopped_share * np.minimum(switch_ns, _INTERRUPTED_NS)) * (
+        unseen_ns = (switch_ns - self._stopped_share * np.minimum(switch_ns, longest_stop_ns)) * (
             running / np.maximum(turn_ns, 1)
         )
         unseen_ns = unseen_ns.astype(np.int64)
