@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from live import GETPPID, gated, perf, recording, values
-from support import COMMAND, lacking, pmuscope, pmuscope_json
+from support import COMMAND, lacking, need_root, pmuscope, pmuscope_json
 
 from pmuscope import load
 from pmuscope.capture import threads
@@ -21,6 +21,22 @@ from pmuscope.plan.planner import Wishes
 
 def total(path, **options):
     return {row[options.get("by", "name")]: row["value"] for row in load(path).totals(**options).to_pylist()}
+
+
+def test_a_recording_leaves_out_wake_ups_that_others_cause(tmp_path):
+    """The kernel gives them to a task's events only if those are tied to a CPU, as a split by thread would do."""
+    need_root()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as echo:
+        what = ["-e", "sched:sched_waking", "-p", echo.pid]
+        with recording(tmp_path / "run.pmu", *what) as recorder:
+            for _ in range(200):
+                time.sleep(0.001)
+                echo.stdin.write(b"x")
+            echo.stdin.close()
+            assert recorder.wait() == 0
+    assert total(tmp_path / "run.pmu")["sched:sched_waking"] < 100  # others wake it 200 times
+    notes = pmuscope_json("stat", "--by", "cpu", "-e", "sched:sched_waking", "true")["health"]["notes"]
+    assert any("what other tasks do to the target" in note for note in notes)
 
 
 def test_threads_and_children_are_counted_from_exec_as_perf_does(known):

@@ -28,6 +28,8 @@ from pmuscope.recording.layout import EventInfo, MetricInfo
 USER_SPACE_ONLY = "user space only"
 _MOST_COPIES_UNASKED = 8
 _MOST_RINGS_UNASKED = 128
+# Tied to a CPU, a task's event also counts these when another task sets them off about it (__perf_task).
+_ABOUT_A_TASK = ("sched:sched_waking", "sched:sched_wakeup", "sched:sched_stat_")
 _PRIVILEGE_FLAGS = frozenset({"exclude_user", "exclude_kernel", "exclude_hv"})
 
 
@@ -83,7 +85,18 @@ def prepare(request: Request) -> Prepared:
     plan.metrics, plan.notes = metrics, notes + plan.notes
     if not plan.rotations and not device_plans:
         raise _nothing_to_count(plan.events)
-    return Prepared(_split_threads(request, plan, places), resolver, plan, device_plans)
+    request = _split_threads(request, plan, places)
+    target = request.target
+    if target.watches_tasks and (target.split_by_cpu or target.cpus) and _is_about_tasks(plan):
+        plan.notes.append(
+            "Split by CPU or thread, the scheduler's wake-up and sched_stat tracepoints also count "
+            "what other tasks do to the target."
+        )
+    return Prepared(request, resolver, plan, device_plans)
+
+
+def _is_about_tasks(plan: Plan) -> bool:
+    return any(event.name.startswith(_ABOUT_A_TASK) for event in plan.events)
 
 
 def _split_threads(request: Request, plan: Plan, places: Places) -> Request:
@@ -92,6 +105,7 @@ def _split_threads(request: Request, plan: Plan, places: Places) -> Request:
     copies = len(places.cpus) * len(places.threads)
     is_cheap = copies <= _MOST_COPIES_UNASKED and sum(sizes) * copies <= _MOST_RINGS_UNASKED
     is_cheap &= not any(rotation.rotates or rotation.pmu.is_breakpoint for rotation in plan.rotations)
+    is_cheap &= not _is_about_tasks(plan)
     # A task would go uncounted on a CPU that came online later.
     is_cheap &= set(request.sysfs.cpus(CPU_DIRECTORY, "present") or ()) <= set(places.topology)
     insists = request.split_by_thread and request.target.watches_command
