@@ -94,11 +94,12 @@ def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], hea
         below, above = combined(fill * (1 - 1 / parts["speedup"])), combined(fill * (parts["speedup"] - 1))
         # The kernel's switching time is inferred, and its error is the same for every turn and channel.
         misjudged = combined(fill * np.nan_to_num(parts["switching"] / parts["running"]) / 2)
+        burst = combined(parts["burst"] - parts["fill"] / np.maximum(parts["pairs"], 2), np.maximum)
         fill, variance = combined(fill), combined(variance) + misjudged**2
         # While sets are switched the target is partly held up, by an amount that cannot be seen.
-        variance += (fill * health.switching_share / 2) ** 2
-        low, high = interval(fill, variance, combined(parts["burst"], np.maximum))
-        low, high = np.maximum(low - below, 0), high + above
+        variance += (fill * health.switching_share / 3) ** 2
+        low, high = interval(fill, variance, np.maximum(burst, 0))
+        low, high = np.maximum(fill - np.hypot(fill - low, below), 0), fill + np.hypot(high - fill, above)
         estimable = enabled - combined(parts["offline"])
         seen_share = np.where(estimable > 0, running / estimable, 1)
         too_few = (combined(parts["pairs"]) < _FEWEST_PAIRS) & (seen_share < 0.5)
