@@ -57,8 +57,9 @@ def switch_policy(truth, counters, rng, slice_ns=MS):
     running, counts = truth.between(edges[:-1], edges[1:], range(len(truth.names)))
     by_set = np.pad(counts, ((0, -len(counts) % counters), (0, 0))).reshape(len(sets), counters, -1)
     turns = np.zeros(len(running), np.int64)
-    for first in range(0, len(turns), schedule.TURNS_PER_LESSON):
-        some = np.arange(first, min(first + schedule.TURNS_PER_LESSON, len(turns)))
+    first = 0
+    while len(some := np.arange(first, min(first + schedule.turns_per_lesson, len(turns)))):
+        first += len(some)
         turns[some] = [schedule.next_set() for _ in some]
         schedule.learn(turns[some], by_set[turns[some], :, some].astype(float))
     blocks = []

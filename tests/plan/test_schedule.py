@@ -4,10 +4,10 @@ import pytest
 from pmuscope.plan.schedule import Schedule
 
 
-def play(schedule, counts_of, lessons=100):
+def play(schedule, counts_of):
     turns = []
-    for _ in range(lessons):
-        sets = np.array([schedule.next_set() for _ in range(Schedule.TURNS_PER_LESSON)])
+    while len(turns) < 12_800:
+        sets = np.array([schedule.next_set() for _ in range(schedule.turns_per_lesson)])
         schedule.learn(sets, counts_of(sets)[:, None].astype(float))
         turns += sets.tolist()
     return np.array(turns)

@@ -280,7 +280,7 @@ class RotatingLane(Lane):
             self._times += (exposure, closed_ns, opened_ns)
         self._current = following
         self._turns.append(following)
-        if len(self._turns) - self._learnt > Schedule.TURNS_PER_LESSON:
+        if len(self._turns) - self._learnt > self._schedule.turns_per_lesson:
             self._learn()
 
     def _learn(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import monotonic_ns
 
-from pmuscope.capture.engine import NEVER, round_up_slice
+from pmuscope.capture.engine import NEVER
 from pmuscope.capture.hotplug import Departures
 from pmuscope.capture.lanes import Lane, RotatingLane, SteadyLane
 from pmuscope.durations import format_duration
@@ -14,7 +14,7 @@ from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Slices
 
 _MOST_BUSY = 0.10  # of a slice, spent reading and switching
-_LENGTHENED_BUSY = 0.04  # lower: a cost this high comes from many threads, which are held up meanwhile
+_CROWDED_BUSY = 0.03  # lower for the cost that comes from many threads, which are held up meanwhile
 _NOTABLY_LONGER = 1.1
 _SWEEP_TICKS = 397  # in this many ticks the deadlines slide by a whole slice, and then back
 _FAR_OVER = 2
@@ -80,14 +80,19 @@ class SwitchEngine:
 
     def _review_slice(self) -> None:
         """Each read and switch visits every thread, so the cost changes as the target starts and ends threads."""
-        cost_ns = sorted(self._costs_ns)[_TICKS_PER_REVIEW // 3]  # low enough to leave out preemptions
-        self._costs_ns.clear()
-        excess = cost_ns / (self._plan.slice_ns * _MOST_BUSY)
-        self._reviews_over = self._reviews_over + 1 if excess > 1 else 0
-        if excess > _FAR_OVER:
-            wanted_ns = round_up_slice(cost_ns / _LENGTHENED_BUSY)
-        elif self._reviews_over >= _PATIENT_REVIEWS:  # not just a slow moment of the machine's
-            wanted_ns = round_up_slice(cost_ns / _MOST_BUSY)
+        costs_ns, self._costs_ns = sorted(self._costs_ns), []
+        least_ns, usual_ns = (
+            costs_ns[0],
+            costs_ns[_TICKS_PER_REVIEW // 3],
+        )  # low enough to leave out preemptions
+        allowed_ns = self._plan.slice_ns * _MOST_BUSY
+        self._reviews_over = self._reviews_over + 1 if usual_ns > allowed_ns else 0
+        if (
+            least_ns > _FAR_OVER * allowed_ns
+        ):  # many threads make every tick dear, and a busy machine only some
+            wanted_ns = int((least_ns - allowed_ns) / _CROWDED_BUSY)
+        elif self._reviews_over >= _PATIENT_REVIEWS:
+            wanted_ns = int(usual_ns / _MOST_BUSY)
         else:
             wanted_ns = self._plan.slice_ns
         self.due_ns += wanted_ns - self._slice_ns

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 _LEAST_SHARE = 0.35  # of an equal share, so that no set starves
 _GOLDEN_STEP = (5**0.5 - 1) / 2
-_DRIFT = 0.02  # of the circle, per lesson
+_DRIFT = 0.002  # of the circle in one turn; it adds up as a random walk
 _MEMORY = 0.998  # per turn of a set
 _PRIOR_TURNS = 16
+_FIRST_LESSON, _LONGEST_LESSON = 64, 512  # turns; a lesson costs as much as ten switches
 
 
 class Schedule:
@@ -24,9 +25,8 @@ class Schedule:
     chance would. A slight random drift breaks up the few periods that could keep step even with that.
     """
 
-    TURNS_PER_LESSON = 128
-
     def __init__(self, sets: int, width: int, seed: int | None = None) -> None:
+        self.turns_per_lesson = _FIRST_LESSON
         self._random = random.Random(seed).random
         self._pointer = self._random() / sets - _GOLDEN_STEP  # the first turn is the first set's
         self._arc_ends = [index / sets for index in range(1, sets)]
@@ -60,4 +60,5 @@ class Schedule:
         share = np.sqrt(need) + 1e-9  # less than in proportion: roughness is itself uncertain
         share = np.maximum(share / share.mean(), _LEAST_SHARE)
         self._arc_ends = (np.cumsum(share[:-1]) / share.sum()).tolist()
-        self._pointer += _DRIFT * (self._random() - 0.5)
+        self._pointer += _DRIFT * len(sets) ** 0.5 * (self._random() - 0.5)
+        self.turns_per_lesson = min(self.turns_per_lesson + len(sets) // 4, _LONGEST_LESSON)
