@@ -26,7 +26,7 @@ class Engine(Protocol):
         """Do the timed work, quickly, and move `due_ns` on."""
 
     def flush(self) -> list[Slices]:
-        """The slices since the last call. It is called about twice a second, and once after `stop`."""
+        """The slices since the last call. It is called at least once a second, and once after `stop`."""
 
     def stop(self) -> None:
         """Take the last reading."""

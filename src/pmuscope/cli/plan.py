@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from pmuscope.capture.request import prepare
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.durations import format_duration
 from pmuscope.linux.sysfs import format_cpu_list
 from pmuscope.plan.describe import describe_plan
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    prepared = prepare(options.request_of(args, resolution_ns=DEFAULT_SLICE_NS))
+    prepared = prepare(counting.request_of(args, resolution_ns=DEFAULT_SLICE_NS))
     description = describe_plan(prepared.plan, prepared.devices)
     print(json.dumps(description) if args.json else "\n".join(map(printable, _lines(description))))
     return 0

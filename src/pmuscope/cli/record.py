@@ -10,15 +10,16 @@ import os
 from pmuscope.analysis.grouping import parse_by
 from pmuscope.capture.repeat import open_session
 from pmuscope.capture.request import prepare
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.cli.output import create_keeping, run_progress
-from pmuscope.durations import format_duration
+from pmuscope.durations import MS, format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.recording.naming import fill_name, rank_of
 from pmuscope.views.json_output import health_json
 from pmuscope.views.terminal import format_health
 
+_FLUSH_NS = 750 * MS  # each batch has a fixed cost, and a kill must lose less than a second
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    request = options.request_of(
+    request = counting.request_of(
         args, resolution_ns=DEFAULT_SLICE_NS, by=parse_by(args.by), threads_if_cheap=True
     )
     rank = rank_of(os.environ)
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
                     shown=not request.target.watches_command,
                 ) as update,
             ):
-                for blocks in session.batches():
+                for blocks in session.batches(_FLUSH_NS):
                     writer.write(blocks)
                     update()
         except OSError as error:

@@ -8,7 +8,7 @@ import contextlib
 from pmuscope.analysis.grouping import CPU_KEYS, parse_by
 from pmuscope.capture.request import prepare
 from pmuscope.capture.session import Session
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.errors import PmuscopeError
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise PmuscopeError(
             'serve needs prometheus-client. Install it with `pip install ".[serve]"`.'
         ) from None
-    prepared = prepare(options.request_of(args, resolution_ns=DEFAULT_SLICE_NS, by=by))
+    prepared = prepare(counting.request_of(args, resolution_ns=DEFAULT_SLICE_NS, by=by))
     with Session(prepared, options.tell) as session:
         exporter = Exporter(session.layout, session.health, prepared.plan.slice_ns, by)
         told = set(session.health.notes)

@@ -18,7 +18,7 @@ from pmuscope.analysis.totals import compute_totals
 from pmuscope.capture.repeat import RepeatedSession, open_session
 from pmuscope.capture.request import Prepared, prepare
 from pmuscope.capture.session import FLUSH_NS, Session
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.cli.output import create_text, run_progress
 from pmuscope.durations import MS, SECOND
 from pmuscope.recording.slices import Slices
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    prepared = prepare(options.request_of(args, resolution_ns=args.interval, by=parse_by(args.by)))
+    prepared = prepare(counting.request_of(args, resolution_ns=args.interval, by=parse_by(args.by)))
     with open_session(prepared, args.repeat) as session, contextlib.ExitStack() as stack:
         out = stack.enter_context(create_text(args.output)) if args.output else sys.stderr
         report = JsonReport() if args.json else None

@@ -15,7 +15,7 @@ from pmuscope.analysis.grouping import THREAD_KEYS, parse_by
 from pmuscope.analysis.recent_board import Board
 from pmuscope.capture.request import prepare
 from pmuscope.capture.session import Session
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.durations import MS, SECOND, format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     )
     # Threads that start later are told apart only at a run's end, so they stay with the one that started them.
     live_keys = tuple(key for key in by if key not in THREAD_KEYS)
-    prepared = prepare(options.request_of(args, resolution_ns=DEFAULT_SLICE_NS, by=live_keys))
+    prepared = prepare(counting.request_of(args, resolution_ns=DEFAULT_SLICE_NS, by=live_keys))
     is_interactive = (
         sys.stdin.isatty()
         and sys.stdout.isatty()

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 
-from pmuscope.cli import options
+from pmuscope.cli import counting, options
 from pmuscope.cli.output import create_keeping, run_progress
 from pmuscope.durations import SECOND, parse_duration
 from pmuscope.errors import PmuscopeError
@@ -102,7 +102,7 @@ def _request(args: argparse.Namespace) -> TraceRequest:
             f"--poll {args.poll} is too short. Give 1ms or more, with a larger --buffer if need be."
         )
     return TraceRequest(
-        target=options.target_of(args),
+        target=counting.target_of(args),
         event=args.event,
         sink=args.sink,
         timestamps=not args.no_timestamps,

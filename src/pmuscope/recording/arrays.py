@@ -33,7 +33,8 @@ def text_array(texts: Sequence[str | None], repeats: int = 1) -> pa.Array:
 
 def list_array(parts: list[NDArray[Any]], dtype: type) -> pa.Array:
     offsets = np.cumsum([0, *map(len, parts)], dtype=np.int32)
-    joined: NDArray[Any] = np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
+    whole = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+    joined: NDArray[Any] = np.ascontiguousarray(whole, dtype)
     values = pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(joined), [None, pa.py_buffer(joined)])
     return pa.Array.from_buffers(
         pa.list_(values.type), len(parts), [None, pa.py_buffer(offsets)], children=[values]
