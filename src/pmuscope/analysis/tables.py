@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,15 @@ def _key_array(name: str, values: Sequence[Any], repeats: int = 1) -> pa.Array:
         numbers = np.array([value or 0 for value in values], np.int64)
         return number_array(np.tile(numbers, repeats), np.tile([one is not None for one in values], repeats))
     return text_array([None if value is None else str(value) for value in values], repeats)
+
+
+# A timeline's stretches are equally long, so they can share the columns that only repeat.
+_repeated_keys = functools.lru_cache(maxsize=4)(_key_array)
+
+
+@functools.lru_cache(maxsize=1)
+def _constant(value: float, length: int) -> pa.Array:
+    return number_array(np.full(length, value))
 
 
 def _table(columns: dict[str, pa.Array]) -> pa.Table:
@@ -48,7 +58,7 @@ def timeline_table(buckets: Buckets, *, dictionary: bool = False) -> pa.Table:
 
     def numbers(values: Any) -> pa.Array:
         if values.size and not any(values.strides):
-            return number_array(np.full(count * len(rows), values.flat[0]))
+            return _constant(values.flat[0], count * len(rows))
         return number_array(values[rows, groups].T.ravel())
 
     def labels(name: str, choices: Sequence[Any], indexes: Any) -> pa.Array:
@@ -56,7 +66,7 @@ def timeline_table(buckets: Buckets, *, dictionary: bool = False) -> pa.Table:
             encoded = every.dictionary_encode()
             repeated = number_array(np.tile(indexes.astype(np.int32), count))
             return pa.DictionaryArray.from_arrays(encoded.indices.take(repeated), encoded.dictionary)
-        return _key_array(name, [choices[index] for index in indexes.tolist()], count)
+        return _repeated_keys(name, tuple(choices[index] for index in indexes.tolist()), count)
 
     values = buckets.values
     value = numbers(values.value)

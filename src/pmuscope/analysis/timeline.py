@@ -129,22 +129,7 @@ class Timeline:
         while self._most_buckets and self._end_ns > self._most_buckets * self.width_ns:
             self._widen()
         if fill is None:
-            times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
-            firsts = run_starts(block.channel)
-            overlaps = np.count_nonzero((start[1:] < end[:-1]) & (block.channel[1:] == block.channel[:-1]))
-            is_fine = int(end[-1] - start[firsts[-1]]) * 16 > self.width_ns * (len(block) - firsts[-1])
-            if is_fine and not overlaps and block.values.size >= _FEWEST_VALUES_CUT * len(firsts):
-                for own in map(slice, firsts, [*firsts[1:], len(block)]):
-                    self._cut(
-                        estimated.events,
-                        groups[own.start],
-                        start[own],
-                        end[own],
-                        times[:, own],
-                        block.values[:, own],
-                    )
-            else:
-                self._queue((estimated.events, False), groups, start, end, times, block.values)
+            self._add_whole(estimated.events, block, groups, start, end)
         elif self._most_buckets:  # an outline shows only values, so the estimates simply join the counts
             values, known_ns = block.values.astype(float), block.running_ns.astype(float)
             values[:, fill.rows] += fill.values
@@ -153,6 +138,25 @@ class Timeline:
             self._queue((estimated.events, False), groups, start, end, times, values)
         else:
             self._add_partial(estimated.events, block, fill, groups, start, end)
+
+    def _add_whole(
+        self, events: tuple[int, ...], block: Slices, groups: Ints, start: Ints, end: Ints
+    ) -> None:
+        times = np.stack([np.maximum(end - start, 1), block.enabled_ns, block.running_ns])
+        channel, values = block.channel, block.values
+        take_turns = channel[0] != channel[-1] and (end - start).sum() <= end.max() - start.min()
+        if take_turns and (groups == groups[0]).all():  # as a GPU's contexts do, so they can be cut as one
+            order = np.argsort(start, kind="stable")
+            start, end, times, values = (one.take(order, axis=-1) for one in (start, end, times, values))
+            channel = groups
+        firsts = run_starts(channel)
+        overlaps = np.count_nonzero((start[1:] < end[:-1]) & (channel[1:] == channel[:-1]))
+        is_fine = int(end[-1] - start[firsts[-1]]) * 16 > self.width_ns * (len(block) - firsts[-1])
+        if is_fine and not overlaps and values.size >= _FEWEST_VALUES_CUT * len(firsts):
+            for own in map(slice, firsts, [*firsts[1:], len(block)]):
+                self._cut(events, groups[own.start], start[own], end[own], times[:, own], values[:, own])
+        else:
+            self._queue((events, False), groups, start, end, times, values)
 
     def _cut(
         self, events: tuple[int, ...], group: int, start: Ints, end: Ints, times: Ints, values: NDArray[Any]
