@@ -2,9 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
 from pmuscope.capture.groups import COUNTS, Group, OpenError, times_of
 from pmuscope.capture.target import OWN_THREAD, Places
@@ -24,6 +24,7 @@ class TrialBudget:
         self._places = places
         self._may_watch_cpus = not access.try_open(-1, places.cpus[0])
         self._largest_everywhere: dict[str, int] = {}
+        self._trial_places = functools.cache(self._find_places)
 
     def fits(self, pmu: Pmu, members: CounterSet) -> bool:
         # Someone may hold counters on only some CPUs, so each new size of set is tried on all of them.
@@ -39,13 +40,13 @@ class TrialBudget:
         if pmu.is_software or not everywhere:
             places = places[:1]
         for place in places:
-            with _running_on(place):
-                if why := _try(members, replace(place, only_on=())):
+            with _running_on(place.only_on) if place.only_on else contextlib.nullcontext():
+                if why := _try(members, place):
                     return why
         self._largest_everywhere[pmu.name] = max(len(members), self._largest_everywhere.get(pmu.name, 0))
         return ""
 
-    def _trial_places(self, pmu: Pmu) -> list[Place]:
+    def _find_places(self, pmu: Pmu) -> list[Place]:
         cpus = tuple(cpu for cpu in self._places.cpus if pmu.cpus is None or cpu in pmu.cpus)
         if pmu.is_uncore or not self._places.target.watches_tasks:
             cpus = tuple(dict.fromkeys(place.cpu for place in self._places.of(pmu)))
@@ -90,13 +91,13 @@ def _try(members: CounterSet, place: Place) -> str:
 
 
 @contextlib.contextmanager
-def _running_on(place: Place) -> Iterator[None]:
+def _running_on(cpus: tuple[int, ...]) -> Iterator[None]:
     """Move this thread to the kind of core that is being tried."""
     before = os.sched_getaffinity(0)
-    moved = bool(place.only_on) and not before <= set(place.only_on)
+    moved = not before <= set(cpus)
     if moved:
         with contextlib.suppress(OSError):  # outside this cpuset, so the target cannot run there either
-            os.sched_setaffinity(0, place.only_on)
+            os.sched_setaffinity(0, cpus)
     try:
         yield
     finally:

@@ -130,11 +130,11 @@ class _Packer:
         """Try further atoms one at a time. After a miss, only smaller ones or a few of the last are worth it."""
         members = self._members(chosen)
         misses, smallest_miss = 0, len(self.pending[0].members) + 1
+        last_few = len(self.pending) - _MISSES_PER_SET
         for index, atom in enumerate(self.pending):
-            if index in chosen or not constraints_allow(members + atom.members):
+            if misses >= _MISSES_PER_SET and index < last_few and len(atom.members) >= smallest_miss:
                 continue
-            among_last = index >= len(self.pending) - _MISSES_PER_SET
-            if len(atom.members) >= smallest_miss and misses >= _MISSES_PER_SET and not among_last:
+            if index in chosen or not constraints_allow(members + atom.members):
                 continue
             if self._fits(members + atom.members):
                 chosen.append(index)
@@ -157,8 +157,8 @@ def _difficulty(atom: Atom) -> tuple[int, int]:
 
 def constraints_allow(members: CounterSet) -> bool:
     """Whether each event that is restricted to certain counters can have one to itself."""
-    allowed = (member.encoding.counters for member in members if not member.encoding.fixed)
-    return _can_match(tuple(counters for counters in allowed if counters))
+    allowed = [one.counters for _, one in members if one.counters and not one.fixed]
+    return len(allowed) < 2 or _can_match(tuple(allowed))
 
 
 @functools.lru_cache(maxsize=4096)
