@@ -6,8 +6,9 @@ import numpy as np
 
 from pmuscope.durations import MS
 from pmuscope.recording.file import RecordingWriter
-from pmuscope.recording.layout import EventInfo, Health, Layout
+from pmuscope.recording.layout import EventInfo, Health, HeldSource, Layout
 from pmuscope.recording.slices import Flag, Slices
+from pmuscope.run import Run
 
 WALL_NS = 1_700_000_000 * 10**9
 
@@ -56,3 +57,19 @@ def write_regions(path, executions=30):
             ):
                 memory[:: mmap.PAGESIZE] = bytes(64)
     return path
+
+
+def run_of(blocks, events=("a",), channels=({"cpu": 0},), **layout):
+    infos = [EventInfo(event) if isinstance(event, str) else event for event in events]
+    layout = Layout(events=infos, sets=[tuple(range(len(infos)))], channels=list(channels), **layout)
+    return Run(HeldSource(layout, Health(True, max(int(block.end_ns.max()) for block in blocks)), blocks))
+
+
+def rotated(per_ms, turns, channel=0, pieces=4):
+    """What the switch engine gives if it sees only these milliseconds of `per_ms`, which is [event, ms]."""
+    ends = np.append(turns + 1, per_ms.shape[1])
+    starts, running = np.append(0, ends[:-1]), np.append(np.ones(len(turns), int), 0)
+    values = np.pad(per_ms[:, turns], ((0, 0), (0, 1)))
+    times = {"running_ns": running * MS, "gap_ns": (ends - starts - running) * MS}
+    block = Slices.build(0, channel, starts * MS, ends * MS, values, **times)
+    return [block.take(rows) for rows in np.array_split(np.arange(len(block)), pieces) if len(rows)]

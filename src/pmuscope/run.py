@@ -15,6 +15,7 @@ from pmuscope.analysis.sums import Sums
 from pmuscope.analysis.timeline import Buckets, Timeline
 from pmuscope.analysis.totals import Totals, compute_totals
 from pmuscope.durations import MS, parse_duration
+from pmuscope.errors import PmuscopeError, suggestion
 from pmuscope.recording.layout import Health, Layout, Source, SplitsOnRequest
 from pmuscope.recording.slices import Slices
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _VALUES_PER_STRETCH = 1 << 19
+_MOST_PACED_VALUES = 10_000_000
 _WHOLE_RUN_NS = 1 << 62  # totals are one bucket
 
 
@@ -74,6 +76,14 @@ class Run:
 
         stretches = self.buckets(parse_duration(interval), by, held_at_once=True)
         return pa.concat_tables(map(timeline_table, stretches))
+
+    def timeline_every(self, event: str, count: float, by: By = None) -> pa.Table:
+        """As `timeline`, with a bucket each time `event` has counted another `count`, in its own unit."""
+        import pyarrow as pa
+
+        from pmuscope.analysis.tables import timeline_table
+
+        return pa.concat_tables(map(timeline_table, self.buckets_every(event, count, by=by)))
 
     def slices(self) -> pa.Table:
         """The raw data, a row per slice and event: start_ns, end_ns, running_ns, pmu, cpu, name, count, and more."""
@@ -141,6 +151,27 @@ class Run:
         while timeline.pending() > stretch:
             yield timeline.take(stretch)
         yield timeline.take(timeline.pending())
+
+    def buckets_every(self, event: str, count: float, *, by: By = None) -> Iterator[Buckets]:
+        """As `buckets`, for `timeline_every`."""
+        from pmuscope.analysis.pacing import paced
+
+        events = enumerate(self.layout.events)
+        counters = {one.name: index for index, one in events if not (one.level or one.hidden)}
+        if event not in counters:
+            raise PmuscopeError(
+                f"{event!r} is not an event that this run counted.{suggestion(event, counters)}"
+            )
+        duration_ns, rows = self.health.duration_ns, self.total_rows(by).rows
+        width_ns = max(self.health.slice_ns or MS, duration_ns // _MOST_PACED_VALUES)
+        most_buckets = min(duration_ns // width_ns, _MOST_PACED_VALUES // len(rows)) + 1
+        least = sum(row["value"] or 0 for row in rows if row["name"] == event) / most_buckets
+        if not 0 < count >= least:
+            raise PmuscopeError(
+                f"Buckets of {count:g} {event} would be shorter than slices, or too many. "
+                f"Give at least {int(least) + 1}."
+            )
+        return paced(self.buckets(width_ns, by), counters[event], count)
 
     def _blocks(self, width_ns: int) -> Iterator[Slices]:
         """A source of very short slices may offer fewer, which give the same buckets, in as many blocks."""

@@ -2,28 +2,12 @@
 
 import numpy as np
 import pytest
+from made_up_runs import rotated, run_of
 
-from pmuscope.recording.layout import EventInfo, Health, HeldSource, Layout, MetricInfo
+from pmuscope.recording.layout import EventInfo, MetricInfo
 from pmuscope.recording.slices import Flag, Slices
-from pmuscope.run import Run
 
 MS = 1_000_000
-
-
-def run_of(blocks, events=("a",), channels=({"cpu": 0},), **layout):
-    infos = [EventInfo(event) if isinstance(event, str) else event for event in events]
-    layout = Layout(events=infos, sets=[tuple(range(len(infos)))], channels=list(channels), **layout)
-    return Run(HeldSource(layout, Health(True, max(int(block.end_ns.max()) for block in blocks)), blocks))
-
-
-def rotated(per_ms, turns, channel=0, pieces=4):
-    """What the switch engine gives if it sees only these milliseconds of `per_ms`, which is [event, ms]."""
-    ends = np.append(turns + 1, per_ms.shape[1])
-    starts, running = np.append(0, ends[:-1]), np.append(np.ones(len(turns), int), 0)
-    values = np.pad(per_ms[:, turns], ((0, 0), (0, 1)))
-    times = {"running_ns": running * MS, "gap_ns": (ends - starts - running) * MS}
-    block = Slices.build(0, channel, starts * MS, ends * MS, values, **times)
-    return [block.take(rows) for rows in np.array_split(np.arange(len(block)), pieces) if len(rows)]
 
 
 def only_row(run):

@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 from live import recording, running, wait_until
-from support import COMMAND, need_root, pmuscope
+from support import COMMAND, need_root, pmuscope, pmuscope_json
 
 from pmuscope import load
 from pmuscope.capture import groups
@@ -101,6 +101,8 @@ def test_a_killed_recording_says_that_its_threads_are_merged(tmp_path):
         child = tasks.family_of(recorder.pid)[-1]
     os.kill(child, signal.SIGKILL)
     assert "Each row includes" in pmuscope("report", tmp_path / "a", "--by", "thread").stdout
+    rows = pmuscope_json("report", tmp_path / "a", "--by", "thread")["totals"]
+    assert all("with those it started" in row["note"] for row in rows)
 
 
 def test_lost_thread_reports_are_named():

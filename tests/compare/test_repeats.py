@@ -130,6 +130,8 @@ def test_repeated_recordings_load_as_one(tmp_path):
         pmuscope("record", "-r", 2, "-e", "page-faults", "-o", path, "--", "sleep", 0.7)
     each = [library.load(path).totals()["value"][0].as_py() for path in paths]
     together = library.load(paths)
-    assert together.totals()["value"].to_pylist() == [2 * sum(each)]
-    assert any("added up" in note for note in together.health.notes)
-    assert "mean" not in pmuscope("report", *paths).stdout
+    assert together.totals().select(["value", "runs"]).to_pylist() == [{"value": sum(each), "runs": 2}]
+    pmuscope("record", "-e", "page-faults", "-o", tmp_path / "once.pmu", "--", "true")
+    assert any(
+        "not averaged" in note for note in library.load([paths[0], tmp_path / "once.pmu"]).health.notes
+    )

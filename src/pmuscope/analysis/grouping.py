@@ -40,6 +40,11 @@ def parse_by(by: By, layout: Layout | None = None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def merges_threads(layout: Layout, names: Sequence[str]) -> bool:
+    """Whether rows by these keys are threads or processes that include the ones they started."""
+    return bool(layout.about.get("threads_merged")) and not THREAD_KEYS.isdisjoint(names)
+
+
 def key_order(key: Sequence[Key | None]) -> list[tuple[bool, list[str | int]]]:
     return [(part is None, natural_order(str(part))) for part in key]
 

@@ -102,8 +102,6 @@ class RepeatedSummary(Summary):
         """The totals of each finished run. A run that was cut off counts only if it is the sole one."""
         self._follow_channels()
         listed = self._layout.about.get("run_durations_ns")
-        if listed is None:  # several files as one, whose runs turned out to differ
-            return [timed(compute_totals(self.sums, health, by), health.duration_ns)]
         durations_ns: dict[Key | None, int] = {
             run: ns
             for run, ns in enumerate(listed if isinstance(listed, list) else [], 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmuscope.analysis.grouping import IGNORED, By, Grouping
+from pmuscope.analysis.grouping import IGNORED, By, Grouping, merges_threads
 from pmuscope.analysis.intervals import interval
 from pmuscope.analysis.metrics import Metric, Values, with_metrics
 from pmuscope.analysis.sums import Sums, reduce_at
@@ -129,6 +129,7 @@ class _RowWriter:
         self._values = [array.tolist() for array in values]
         self._facts = {name: array.tolist() for name, array in facts.items()}
         self._order = grouping.in_order()
+        self._merges_threads = merges_threads(layout, grouping.names)
         self._set_of = {event: events for events in reversed(layout.sets) for event in events}
         self._totals = Totals(grouping.names, [], [])
 
@@ -190,6 +191,7 @@ class _RowWriter:
             "suspect": self._largest("suspect", inputs, group),
             "partly offline": self._largest("offline", inputs, group),
             "counting it may slow the program": self._largest("speedup", inputs, group) > _NOTABLY_HELD_UP,
+            "with those it started": self._merges_threads,
             "not simultaneous": len(rotated_sets) > 1,
             "did not run on these cores" if on_one_pmu else "did not run": inputs
             and not self._largest("enabled", inputs, group),

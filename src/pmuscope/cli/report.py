@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 
 from pmuscope.analysis.selection import select_series, select_totals
@@ -12,16 +13,25 @@ from pmuscope.errors import PmuscopeError
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
 
+_MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_files(parser)
     options.add_by(parser)
-    parser.add_argument(
+    timeline = parser.add_mutually_exclusive_group()
+    timeline.add_argument(
         "-I",
         "--interval",
         type=options.duration("ms"),
         metavar="TIME",
         help="also print a timeline with buckets this wide",
+    )
+    timeline.add_argument(
+        "--every",
+        type=_event_and_count,
+        metavar="EVENT=COUNT",
+        help="also print a timeline with a bucket per so many events: instructions=10M",
     )
     options.add_metrics(parser)
     options.add_only(parser)
@@ -34,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
+def _event_and_count(text: str) -> tuple[str, float]:
+    match = re.fullmatch(r"(.+)=(\d+\.?\d*(?:e\d\d?)?)([kmg]?)", text, re.IGNORECASE)
+    if not match:
+        raise PmuscopeError(f"{text!r} is not an event and a count. Write --every instructions=10M.")
+    return match[1], float(match[2]) * _MULTIPLES[match[3].lower()]
+
+
 def run(args: argparse.Namespace) -> int:
     if args.dump:
         from pmuscope.formats.dump import dump
@@ -41,8 +58,10 @@ def run(args: argparse.Namespace) -> int:
         for path in args.files:
             sys.stdout.writelines(dump(path, args.format))
         return 0
-    if args.html and not args.json and (args.only or args.nonzero or args.sort):
-        raise PmuscopeError("The page has its own filter and order. Drop --only, --nonzero and --sort.")
+    if args.html and not args.json and (args.only or args.nonzero or args.sort or args.every):
+        raise PmuscopeError(
+            "The page has its own filter, order and time axis. Drop --only, --nonzero, --sort and --every."
+        )
     results = inputs.open_files(args, output=args.html)
     if args.html:
         from pmuscope.views.html import render_html
@@ -54,14 +73,19 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             return 0
     report = JsonReport() if args.json else None
-    outline = None if report or args.interval else results.outline(args.by)
+    outline = None if report or args.interval or args.every else results.outline(args.by)
     if args.metrics:
         results.add_metrics(*args.metrics)
     totals = select_totals(
         results.total_rows(args.by), args.only, nonzero=args.nonzero, largest_first=args.sort
     )
-    if args.interval:
-        for number, buckets in enumerate(results.buckets(args.interval, args.by)):
+    if args.interval or args.every:
+        stretches = (
+            results.buckets_every(*args.every, by=args.by)
+            if args.every
+            else results.buckets(args.interval, args.by)
+        )
+        for number, buckets in enumerate(stretches):
             if args.only or args.nonzero:
                 buckets = select_series(buckets, totals)
             sys.stdout.write(

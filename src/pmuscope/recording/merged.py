@@ -72,6 +72,12 @@ class Merged:
             if all(layout.about.get(name) == value for layout in others)
         }
         self.layout.about["hosts"] = hosts
+        abouts = [layout.about for layout in (first, *others)]
+        self.layout.about["threads_merged"] = any(about.get("threads_merged") for about in abouts)
+        runs = [about.get("run_durations_ns") for about in abouts]
+        if all(isinstance(own, list) and all(isinstance(ns, int) for ns in own) for own in runs):
+            # A run counts if it finished everywhere, and lasts as long as its slowest part.
+            self.layout.about["run_durations_ns"] = list(map(max, zip(*runs, strict=False)))
         if others:
             target = self.layout.about.get("target")
             place = f"{len(hosts)} hosts" if len(hosts) > 1 else hosts[0]
@@ -219,7 +225,7 @@ class _Part:
         if not self.source.health.complete:
             yield "The source ends early."
         if "run_durations_ns" in own.about.keys() - self._tables.layout.about.keys():
-            yield "The runs made with -r are added up here, not averaged."
+            yield "Not every file was made with -r, so these runs are added up, not averaged."
         if own.wall_start_ns is None:
             yield "There is no wall-clock time in the file, so it is placed at the start."
         formulas = {metric.name: metric.formula for metric in self._tables.layout.metrics}

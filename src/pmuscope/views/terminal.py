@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pmuscope.analysis.grouping import THREAD_KEYS
+from pmuscope.analysis.grouping import THREAD_KEYS, merges_threads
 from pmuscope.analysis.timeline import Buckets, Timeline
 from pmuscope.analysis.totals import Totals
 from pmuscope.durations import MS, SECOND, format_duration
@@ -29,7 +29,7 @@ def format_report(layout: Layout, health: Health, totals: Totals, outline: Timel
         mean_ns = next(row["duration_ns"] for row in totals.rows if row["runs"] == runs)
         title += f": the mean of {runs} runs of {format_duration(mean_ns)}"
         notes.append("The spread is the standard deviation between runs. The interval is that of their mean.")
-    if layout.about.get("threads_merged") and not THREAD_KEYS.isdisjoint(totals.keys):
+    if merges_threads(layout, totals.keys):
         fix = (
             "Record with --by thread to part them." if health.complete else "Only a finished run parts them."
         )
