@@ -18,7 +18,7 @@ from replay import Truth, perf_policy, ring_policy, score
 from workloads import TUNED_ON, scripts
 
 COUNTERS = 6
-SIZES = (24, 48, 240)
+RUNS_BY_SIZE = {24: 3, 48: 3, 240: 1}
 REPLAYS = 5
 # Left out are those that the measuring itself sets off, such as inter-processor interrupts.
 SYSTEMS = """syscalls raw_syscalls kmem sched ext4 jbd2 filemap pagemap mmap mmap_lock maple_tree exceptions writeback
@@ -88,10 +88,13 @@ def main():
             if sys.argv[1:] and program not in sys.argv[1:]:
                 continue
             busiest = busiest_events(script, directory)
-            for size in SIZES:
-                one = results[size][program] = scores(
-                    *count_both_ways(script, sorted(busiest[:size]), directory)
-                )
+            for size, runs in RUNS_BY_SIZE.items():
+                each = [
+                    scores(*count_both_ways(script, sorted(busiest[:size]), directory)) for _ in range(runs)
+                ]
+                one = results[size][program] = {
+                    name: np.hstack([run[name] for run in each]) for name in each[0]
+                }
                 means = [one["perf"].mean(), *one["switch"][:2].mean(axis=1), *one["ring"][:2].mean(axis=1)]
                 print(
                     "{:10} {:6} {:14.1%} {:14.1%} {:6.0%} {:16.1%} {:6.0%}".format(program, size, *means),

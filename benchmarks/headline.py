@@ -20,6 +20,7 @@ from pmuscope.plan.planner import Wishes
 from pmuscope.recording.file import RecordingWriter
 
 CPUS = os.cpu_count()
+ROUNDS = 3
 BUSY = [
     "cpu-clock",
     "page-faults",
@@ -77,15 +78,19 @@ def against_perf_stat(groups, directory):
 
 def against_perf_record(groups, directory, short):
     path, perf_path = directory / "30.pmu", directory / "perf.data"
-    ours = record(groups, 30, path)
-    steady = (ours.cpu_s - short.cpu_s) / 20
+    recordings, totals_s, perf_totals_s = [], [], []
+    for _ in range(ROUNDS):
+        recordings.append(record(groups, 30, path))
+        totals_s.append(recordings[-1].cpu_s + measure(PMUSCOPE, "report", path).cpu_s)
+        script = perf_command("script", "-i", perf_path, "-F", "period,event")
+        perf_path.unlink(missing_ok=True)
+        perf_totals_s.append(
+            perf_record(groups, 30, perf_path).cpu_s + measure(*script, keep_stdout=False).cpu_s
+        )
+    steady = (statistics.mean(one.cpu_s for one in recordings) - short.cpu_s) / 20
     show("steady state", f"{steady:.2%} of a core", steady <= 0.03, "3%")
-    show("peak memory over 10 s and 30 s", f"{short.peak_mb:.0f} MB and {ours.peak_mb:.0f} MB")
-    cpu_s = ours.cpu_s + measure(PMUSCOPE, "report", path).cpu_s
-    perf_cpu_s = perf_record(groups, 30, perf_path).cpu_s
-    perf_cpu_s += measure(
-        *perf_command("script", "-i", perf_path, "-F", "period,event"), keep_stdout=False
-    ).cpu_s
+    show("peak memory over 10 s and 30 s", f"{short.peak_mb:.0f} MB and {recordings[0].peak_mb:.0f} MB")
+    cpu_s, perf_cpu_s = statistics.mean(totals_s), statistics.mean(perf_totals_s)
     ratio = perf_cpu_s / cpu_s
     show(
         "CPU for 30 s, to a table",
@@ -111,7 +116,9 @@ def loss_to_a_busy_program(groups, directory):
         "perf stat": lambda: perf_stat(groups, 0, directory / "spin.csv", command),
         "perf record": lambda: perf_record(groups, 0, directory / "spin.data", command),
     }
-    rounds = [{name: int(run().stdout.split()[0]) for name, run in tools.items()} for _ in range(3)]
+    rounds = [
+        {name: int(run().stdout.split()[0]) for name, run in tools.items()} for _ in range(2 * ROUNDS + 1)
+    ]
     for name in list(tools)[1:]:
         loss = statistics.median(1 - one[name] / one["nothing"] for one in rounds)
         show(

@@ -19,12 +19,15 @@ def main():
         spin = build_program("spin", directory)
         _, health = rotate(spin, 1, 3, 10)
         met, share = (
-            health["slices_delivered"] / health["slices_due"],
+            health["slices_delivered"]
+            / (health["duration_ns"] / 1e6),  # so a lengthened slice counts as missed
             health["cpu_time_ns"] / health["duration_ns"],
         )
         show("4 threads: slice", f"{health['slice_ns'] / 1e6:.2f} ms")
         show("  deadlines met", f"{met:.2%}", met >= 0.99, "99%")
         show("  CPU over 10 s, start-up included", f"{share:.1%} of a core", share <= 0.1, "10%")
+        start_up_ns = rotate(spin, 1, 3, 0)[1]["cpu_time_ns"]
+        show("  without start-up", f"{share - start_up_ns / health['duration_ns']:.1%} of a core")
         for threads in (200, 2000):
             command = [spin, 1, threads - 2, 3]
             runs = [(int(measure(*command).stdout), *rotate(*command)) for _ in range(3)]
