@@ -48,6 +48,11 @@ def test_a_timeline_adds_up_to_the_total(seed):
     assert sum(timeline["value"].to_pylist()) == pytest.approx(only_row(run)["value"], rel=1e-9)
 
 
+def test_a_slice_of_no_length_at_the_very_end_is_in_the_timeline():
+    run = run_of([Slices.build(0, 0, [0, MS], [MS, MS], np.array([[5, 2]]))])
+    assert run.timeline("1ms")["value"].to_pylist() == [7]
+
+
 def test_a_timeline_says_which_buckets_were_observed():
     timeline = run_of(rotated(np.full((1, 12), 7), np.array([0, 4, 8]))).timeline("1ms")
     assert timeline["coverage"].to_pylist() == [1, 0, 0, 0] * 3

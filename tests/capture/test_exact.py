@@ -35,8 +35,11 @@ def test_a_recording_leaves_out_wake_ups_that_others_cause(tmp_path):
             echo.stdin.close()
             assert recorder.wait() == 0
     assert total(tmp_path / "run.pmu")["sched:sched_waking"] < 100  # others wake it 200 times
-    notes = pmuscope_json("stat", "--by", "cpu", "-e", "sched:sched_waking", "true")["health"]["notes"]
-    assert any("what other tasks do to the target" in note for note in notes)
+    notes = []
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
+        for target in (["--by", "cpu", "true"], ["--by", "thread", "-p", idle.pid, "--duration", 0.1]):
+            notes += pmuscope_json("stat", "-e", "sched:sched_waking", *target)["health"]["notes"]
+    assert sum("what other tasks do to the target" in note for note in notes) == 2
 
 
 def test_threads_and_children_are_counted_from_exec_as_perf_does(known):

@@ -164,7 +164,7 @@ class Timeline:
         """One channel's slices, which follow one another. Where most cross an edge, cut their running sums."""
         if group == IGNORED:
             return
-        first = max(start[0] // self.width_ns, self._first)
+        first = max(min(start[0], end[0] - 1) // self.width_ns, self._first)
         last = max((end[-1] - 1) // self.width_ns, first)
         room = self._room((events, False), len(times) + len(values), last + 1 - self._first)
         edges = np.arange(first + 1, last + 1) * self.width_ns
@@ -234,7 +234,8 @@ class Timeline:
             )
         if not len(groups):
             return
-        first = np.maximum(start // self.width_ns, self._first)
+        # A slice of no length on an edge goes before it, since there may be no bucket after.
+        first = np.maximum(np.minimum(start, end - 1) // self.width_ns, self._first)
         last = np.maximum((end - 1) // self.width_ns, first)
         cells = self._room(track, sum(map(len, amounts)), int(last.max()) + 1 - self._first)
         buckets = cells.shape[2]

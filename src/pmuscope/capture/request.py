@@ -105,11 +105,11 @@ def _split_threads(request: Request, plan: Plan, places: Places) -> Request:
     copies = len(places.cpus) * len(places.threads)
     is_cheap = copies <= _MOST_COPIES_UNASKED and sum(sizes) * copies <= _MOST_RINGS_UNASKED
     is_cheap &= not any(rotation.rotates or rotation.pmu.is_breakpoint for rotation in plan.rotations)
-    is_cheap &= not _is_about_tasks(plan)
     # A task would go uncounted on a CPU that came online later.
     is_cheap &= set(request.sysfs.cpus(CPU_DIRECTORY, "present") or ()) <= set(places.topology)
     insists = request.split_by_thread and request.target.watches_command
-    if request.split_by_thread is False or not sizes or not (is_cheap or insists):
+    is_wanted = not _is_about_tasks(plan) if request.split_by_thread is None else request.split_by_thread
+    if not is_wanted or not sizes or not (is_cheap or insists):
         return replace(request, split_by_thread=False)
     places.target = replace(request.target, split_by_cpu=True)
     plan.rotations = [

@@ -163,7 +163,8 @@ class RingDecoder:
         # The time at which a CPU went offline is inferred, and can come out before its last sample.
         span = np.maximum(deltas[_TIME], 0)
         end = heads[_TIME] + span - deltas[_TIME]
-        enabled = span if stream_set.follows_wall_time else deltas[_ENABLED]
+        # The kernel's clock for a cgroup sometimes runs away, to hundreds of times the time that passed.
+        enabled = span if stream_set.follows_wall_time else np.clip(deltas[_ENABLED], 0, span)
         scheduled = np.minimum(np.maximum(enabled - (deltas[_ENABLED] - deltas[_RUNNING]), 0), enabled)
         # The witness is a clock that stops when the group is throttled, which running time does not show. It is
         # trusted only where that may have happened: a reading can be delayed by more than a short throttle.

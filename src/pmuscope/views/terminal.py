@@ -30,9 +30,9 @@ def format_report(layout: Layout, health: Health, totals: Totals, outline: Timel
         title += f": the mean of {runs} runs of {format_duration(mean_ns)}"
         notes.append("The spread is the standard deviation between runs. The interval is that of their mean.")
     if merges_threads(layout, totals.keys):
-        fix = (
-            "Record with --by thread to part them." if health.complete else "Only a finished run parts them."
-        )
+        fix = "Only a finished run parts them."
+        if health.complete:
+            fix = "To part them, let pmuscope start the program, and count with --by thread."
         notes.append(f"Each row includes the threads and children that it started. {fix}")
     lines = [title, "", _totals_table(layout, health, totals, outline), "", format_health(health)]
     return "\n".join(lines + [f"note: {printable(note)}" for note in notes]) + "\n"
