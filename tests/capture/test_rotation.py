@@ -30,11 +30,20 @@ def test_whole_cpus_rotate_too(known):
         assert row["coverage"] < 0.6
 
 
-def test_24_watchpoints_share_the_debug_registers(known):
+def watchpoints(known, count):
     symbols = subprocess.check_output([need_tool("nm"), known], text=True)
     base = next(int(line.split()[0], 16) for line in symbols.splitlines() if line.endswith(" watched"))
-    events = ",".join(f"mem:{base + 8 * index:#x}/8:w" for index in range(23))
-    rows = pmuscope_json("stat", "-e", events, "--", known, "writes", 6000)["totals"]
+    return ",".join(f"mem:{base + 8 * index:#x}/8:w" for index in range(count))
+
+
+def test_a_program_that_only_writes_does_not_race_ahead_between_turns(known):
+    """Unwatched, it would finish within one switch."""
+    rows = pmuscope_json("stat", "-e", watchpoints(known, 16), "--", known, "tight", 50_000, 16)["totals"]
+    assert [row["value"] for row in rows] == pytest.approx([50_000] * 16, rel=0.5)
+
+
+def test_24_watchpoints_share_the_debug_registers(known):
+    rows = pmuscope_json("stat", "-e", watchpoints(known, 23), "--", known, "writes", 6000)["totals"]
     truths = [6000 * (1 + index % 4) for index in range(23)]
     assert [row["value"] for row in rows] == pytest.approx(truths, rel=0.3)
     # A set's four errors go together, so six 95% intervals are too few to insist that each holds.

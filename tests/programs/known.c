@@ -4,6 +4,7 @@
  *   known gated N THREADS CHILDREN   the same, but the threads exist first, and all wait for a byte on stdin
  *   known paced N SECONDS            N getppid calls, spread evenly over that time, sleeping in between
  *   known writes ROUNDS              in each round, writes variable i of `watched` 1 + i % 4 times
+ *   known tight ROUNDS VARIABLES     in each round, writes each of these variables once, and does nothing else
  */
 #include <pthread.h>
 #include <stdio.h>
@@ -62,6 +63,10 @@ int main(int argc, char **argv)
 			call(calls / 100);
 			usleep(atof(argv[3]) * 1e4);
 		}
+	} else if (!strcmp(argv[1], "tight")) {
+		for (long round = 0, variables = atol(argv[3]); round < calls; round++)
+			for (int i = 0; i < variables; i++)
+				watched[i] = round;
 	} else if (!strcmp(argv[1], "writes")) {
 		for (long round = 0; round < calls; round++)
 			for (int i = 0; i < 24; i++) {

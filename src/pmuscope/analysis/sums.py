@@ -139,14 +139,11 @@ class Sums:
         with np.errstate(all="ignore"):
             own = np.nan_to_num(held_up / running)
             others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
+            # If the cost of hits could explain a set's whole time, the program may run any number of times faster.
+            unequal = np.where(own > others, 1 / np.maximum(1 - own + others, 0), 1 + others - own)
         # A program that does little but trap shows the same rate of hits whatever its true one.
-        ratios = dict(
-            zip(
-                rotated,
-                1 + abs(own - others) + _CLUSTERING * own + np.maximum(own - _SATURATED, 0),
-                strict=True,
-            )
-        )
+        speedups = unequal + _CLUSTERING * own + np.maximum(own - _SATURATED, 0)
+        ratios = dict(zip(rotated, speedups, strict=True))
         return {
             events: ratios.get(events, np.ones(size))[: len(sums["slices"])]
             for events, sums in self._sets.items()

@@ -64,7 +64,7 @@ def _combined(cells: Ints, shape: tuple[int, int], values: Floats, combine: np.u
 
 def _facts(parts: dict[str, Any], combined: Any) -> dict[str, Floats]:
     facts = {name: combined(parts[name]) for name in ("enabled", "offline", "suspect")}
-    facts["speedup"] = combined(parts["speedup"] * (parts["count"] > 0), np.maximum)
+    facts["speedup"] = combined(np.where(parts["count"] > 0, parts["speedup"], 0), np.maximum)
     facts["parts"] = combined(np.ones(len(parts["event"])))
     facts["skew"] = np.maximum(
         *(combined(parts[edge], np.maximum) - combined(parts[edge], np.minimum) for edge in ("first", "last"))
@@ -91,7 +91,8 @@ def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], hea
         usual_ns = (parts["enabled"] - parts["running"]) / np.maximum(parts["pairs"], 2 * _USUAL)
         variance += (rate * np.maximum(parts["stretch"] - _USUAL * usual_ns, parts["blind"])) ** 2
         count, enabled, running = (combined(parts[name]) for name in ("count", "enabled", "running"))
-        below, above = combined(fill * (1 - 1 / parts["speedup"])), combined(fill * (parts["speedup"] - 1))
+        below = combined(fill * (1 - 1 / parts["speedup"]))
+        above = combined(np.where(fill > 0, fill * (parts["speedup"] - 1), 0))
         # The kernel's switching time is inferred, and its error is the same for every turn and channel.
         misjudged = combined(fill * np.nan_to_num(parts["switching"] / parts["running"]) / 2)
         burst = combined(parts["burst"] - parts["fill"] / np.maximum(parts["pairs"], 2), np.maximum)

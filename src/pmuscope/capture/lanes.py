@@ -17,10 +17,10 @@ from pmuscope.capture.groups import (
     Group,
     OpenError,
     Rotor,
-    open_rotor,
     times_of,
 )
 from pmuscope.capture.hotplug import Departures
+from pmuscope.capture.watchpoints import Registers, take_turns
 from pmuscope.durations import MS
 from pmuscope.plan.model import Place, Rotation
 from pmuscope.plan.schedule import Schedule
@@ -42,8 +42,10 @@ class Station:
         self.last_read_ns = 0
         self.starts_on_exec = on_exec and place.tid != -1
         start = {"enable_on_exec": int(self.starts_on_exec)}
-        self.rotor: Rotor = open_rotor(
-            rotation.sets, place, names, member_fields, pinned=rotation.pinned, **start
+        self.rotor = (
+            Registers(rotation.sets, place, names, **start)
+            if take_turns(rotation.sets)
+            else Rotor(rotation.sets, place, names, member_fields, pinned=rotation.pinned, **start)
         )
         self.clocks: list[Group] = []
         # A group's own enabled time will not do if it is switched off, evicted, or tied to some CPUs.
@@ -238,7 +240,7 @@ class RotatingLane(Lane):
 
     def start(self) -> None:
         sets = self.rotation.sets
-        self._has_counters = not (self.rotation.pmu.is_software or self.rotation.pmu.is_breakpoint)
+        self._has_counters = not self.rotation.pmu.is_software
         # Clocks go on while the program is held up by a switch. Its hits do not.
         hits = [self._layout.events[one.event].hit_cost_ns > 0 for members in sets for one in members]
         self._stopped_share = 0.75 * sum(hits) / len(hits)
@@ -250,7 +252,6 @@ class RotatingLane(Lane):
         self._learnt = 0
         self._ended = False
         self._switching_ns = 0
-        self._trapped_ns = np.zeros(len(self.stations), np.int64)
         super().start()
         # For each set and station: the exposure and the time at the end of its last turn.
         self._last_end = np.tile(self._logs(2)[1][0, :, :2], (len(sets), 1, 1))
@@ -259,23 +260,27 @@ class RotatingLane(Lane):
     def tick(self, switch: bool = True) -> None:
         following = self._schedule.next_set() if switch else self._current
         for station in self.stations:
-            rotor, group = station.rotor, station.rotor.group
-            exposure = station.exposure_ns()
+            rotor, exposure = station.rotor, station.exposure_ns()
             if following == self._current:
-                opening = closing = group.read()
+                opening = closing = rotor.group.read()
                 opened_ns = closed_ns = monotonic_ns()
+            elif isinstance(rotor, Registers):
+                closed_ns = monotonic_ns()
+                opening = closing = rotor.switch_to(following)
+                opened_ns = monotonic_ns()
             elif self._has_counters:
                 # Running time includes programming the counters, so read at both ends of a turn while it is on.
-                closing, closed_ns = group.read(), monotonic_ns()
+                closing, closed_ns = rotor.group.read(), monotonic_ns()
                 rotor.switch_to(following)
                 opening, opened_ns = rotor.group.read(), monotonic_ns()
             else:
                 # A set that is off can be read without interrupting the program.
+                group = rotor.group
                 group.disable()
-                closed_ns, closing = monotonic_ns(), group.read() if len(rotor.groups) == 1 else b""
+                closed_ns = monotonic_ns()
                 rotor.turn_on(following)
                 opened_ns, opening = monotonic_ns(), rotor.group.last_reading
-                closing = closing or group.read()
+                closing = group.read()
             self._readings += (closing.ljust(self._width, b"\0"), opening.ljust(self._width, b"\0"))
             self._times += (exposure, closed_ns, opened_ns)
         self._current = following
@@ -310,10 +315,10 @@ class RotatingLane(Lane):
         self._planned_ns += int(deltas[..., ENABLED].sum())
         if not self.stations[0].place.only_on:
             self._lost_ns += int((deltas[..., ENABLED] - deltas[..., RUNNING])[:, ~self._disturbed].sum())
+        if self.rotation.trap_ns:
+            self._take_out_traps(deltas)
         if not self.stations[0].has_clock:
             self._add_up_turns(deltas[..., RUNNING], times)
-        if self.rotation.trap_ns:
-            self._take_out_traps(deltas, ends)
         if self._ended:  # every other set gets a last slice in which it saw nothing
             idle = np.delete(np.arange(len(self._outlets)), sets[-1])
             nothing = np.zeros((len(idle), *deltas.shape[1:]), np.int64)
@@ -325,30 +330,24 @@ class RotatingLane(Lane):
 
     def _add_up_turns(self, running: Ints, times: Ints) -> None:
         """Put each tick's exposure into `times`: the turns so far, and the part of each switch that the program ran."""
-        longest_stop_ns = (
-            NEVER if self.rotation.trap_ns else _INTERRUPTED_NS
-        )  # debug registers are slow to load
         turn_ns, switch_ns = times[1:, :, 1] - times[:-1, :, 2], times[1:, :, 2] - times[1:, :, 1]
-        unseen_ns = (switch_ns - self._stopped_share * np.minimum(switch_ns, longest_stop_ns)) * (
-            running / np.maximum(turn_ns, 1)
-        )
-        unseen_ns = unseen_ns.astype(np.int64)
+        if (
+            self.rotation.pmu.is_breakpoint
+        ):  # each register is off for about half of its own part of the switch
+            free_ns = switch_ns / (2 * len(self.stations[0].rotor.groups))
+        else:
+            free_ns = switch_ns - self._stopped_share * np.minimum(switch_ns, _INTERRUPTED_NS)
+        unseen_ns = (free_ns * running / np.maximum(turn_ns, 1)).astype(np.int64)
         times[1:, :, 0] = self._exposure_ns + np.cumsum(running + unseen_ns, axis=0) - unseen_ns
         self._exposure_ns = times[-1, :, 0] + unseen_ns[-1]
 
     def switching_share(self, elapsed_ns: int) -> float:
-        """Of the time that was not spent in traps."""
-        return self._switching_ns / max(elapsed_ns - int(self._trapped_ns.max()), self._switching_ns, 1)
+        return self._switching_ns / max(elapsed_ns, self._switching_ns, 1)
 
-    def _take_out_traps(self, deltas: Ints, ends: Ints) -> None:
+    def _take_out_traps(self, deltas: Ints) -> None:
         """Scale by the program's own time. Otherwise it would seem to run as slowly as it does while watched."""
-        hits = deltas[..., self._first_count :].sum(axis=-1)
-        trapped_ns = np.minimum(
-            hits * self.rotation.trap_ns, (deltas[..., RUNNING] * _MOST_TRAPPED).astype(int)
-        )
-        deltas[..., RUNNING] -= trapped_ns
-        ends[..., 0] -= self._trapped_ns + np.cumsum(trapped_ns, axis=0)
-        self._trapped_ns += trapped_ns.sum(axis=0)
+        trapped_ns = deltas[..., self._first_count :].sum(axis=-1) * self.rotation.trap_ns
+        deltas[..., RUNNING] -= np.minimum(trapped_ns, (deltas[..., RUNNING] * _MOST_TRAPPED).astype(int))
 
     def _slices(self, sets: Ints, deltas: Ints, closing: Ints, ends: Ints, opened: Ints) -> list[Slices]:
         """One slice per turn, reaching back to the end of that set's previous turn. Turns come sorted by set."""

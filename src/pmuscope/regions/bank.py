@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pmuscope.capture.groups import Group, Rotor, open_rotor
+from pmuscope.capture.groups import Group, Rotor
 from pmuscope.capture.target import OWN_THREAD
+from pmuscope.capture.watchpoints import WatchpointRotor, take_turns
 from pmuscope.linux import access, syscalls
 from pmuscope.plan.model import Place, Plan, Rotation
 
@@ -57,7 +58,8 @@ class Bank:
         for rotation in plan.rotations:
             for place in rotation.places:
                 own = place if place.tid == -1 else replace(place, tid=OWN_THREAD)
-                rotor = open_rotor(rotation.sets, own, names, pinned=1)
+                kind = WatchpointRotor if take_turns(rotation.sets) else Rotor
+                rotor = kind(rotation.sets, own, names, pinned=1)
                 opened.callback(rotor.close)
                 rotor.group.enable()
                 members = tuple(len(_group(rotor, index).fds) for index in range(len(rotation.sets)))
