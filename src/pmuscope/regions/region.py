@@ -21,6 +21,7 @@ _Result = TypeVar("_Result")
 _MAY_AWAIT = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SUSPENDS = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
 _ROUNDS = 1009  # a prime, so that the order's own period is in step with no likely program
+_ROUNDS_APART = 385  # of those, in the golden ratio
 
 
 class Region:
@@ -95,7 +96,10 @@ class Region:
         """A thread's endless order of turns. Each thread starts on another, in case it runs the region only once."""
         first = next(self._threads) % turns
         shifted = [*range(first, turns), *range(first)]
-        return map(shifted.__getitem__, itertools.chain.from_iterable(itertools.repeat(_rounds(turns))))
+        # Each name begins at a round of its own, or one unlucky order would mislead for all names alike.
+        order = itertools.chain.from_iterable(itertools.repeat(_rounds(turns)))
+        skipped = self.number * _ROUNDS_APART % _ROUNDS * turns
+        return map(shifted.__getitem__, itertools.islice(order, skipped, None))
 
     def __repr__(self) -> str:
         return f"<pmuscope region {self.name!r}>"
