@@ -154,6 +154,45 @@ def test_several_cgroups(known, cgroups, tmp_path, engine):
     assert load(tmp_path / "a").totals()["quality"].to_pylist() == ["exact"]
 
 
+def test_a_cgroup_inside_another_is_counted_once(known, cgroups, tmp_path):
+    outer = cgroups[0]
+    (outer / "inner").mkdir()
+    try:
+        script = f"echo $$ >{outer}/inner/cgroup.procs; exec {known} calls 1000 0 0"
+        names = [outer.name, f"{outer.name}/inner"]
+        pmuscope("record", "-o", tmp_path / "a", "-e", GETPPID, "-G", ",".join(names), "sh", "-c", script)
+    finally:
+        (outer / "inner").rmdir()
+    by_cgroup = total(tmp_path / "a", by="cgroup")
+    assert 1000 <= by_cgroup[names[0]] == by_cgroup[names[1]] == total(tmp_path / "a")[GETPPID]
+
+
+def test_cgroups_share_the_debug_registers(cgroups):
+    events = ",".join(f"mem:{0x1000 + 8 * index:#x}/8:w" for index in range(3))
+    report = pmuscope_json("stat", "-e", events, "-G", ",".join(path.name for path in cgroups), "true")
+    assert [row["value"] for row in report["totals"]] == [0, 0, 0]
+
+
+def test_threads_that_outlive_the_duration_are_told_apart(known, tmp_path):
+    command = ["env", known, "calls", 10**12, 2, 0]
+    pmuscope("record", "-o", tmp_path / "a", "-e", GETPPID, "--by", "thread", "--duration", 0.5, *command)
+    run = load(tmp_path / "a")
+    rows = run.totals(by="thread,comm").to_pylist()
+    assert [row["comm"] for row in rows] == ["known"] * 3
+    assert sum(row["value"] for row in rows) == run.totals()["value"][0].as_py()
+    timeline = run.timeline("100ms", by="thread")
+    assert sum(filter(None, timeline["value"].to_pylist())) == pytest.approx(
+        sum(row["value"] for row in rows)
+    )
+    assert set(timeline["coverage"].to_pylist()) == {0}
+
+
+def test_live_intervals_say_that_they_do_not_part_threads(known):
+    report = pmuscope_json("stat", "-I", 100, "--by", "thread", "-e", GETPPID, known, "calls", 1000, 2, 0)
+    assert [row["value"] for row in report["totals"]] == [1000] * 3
+    assert any("In the intervals" in note for note in report["health"]["notes"])
+
+
 def test_a_delay_skips_the_warm_up(known):
     script = f"{known} calls 1000 0 0; sleep 2; {known} calls 77 0 0"
     assert values(pmuscope_json("stat", "-e", GETPPID, "-D", "1000", "--", "sh", "-c", script))[GETPPID] == 77

@@ -135,3 +135,10 @@ def test_repeated_recordings_load_as_one(tmp_path):
     assert any(
         "not averaged" in note for note in library.load([paths[0], tmp_path / "once.pmu"]).health.notes
     )
+
+
+def test_a_program_that_ran_once_counts_0_in_the_other_runs(known, tmp_path):
+    script = f"[ -e flag ] || {{ : >flag; {known} calls 1000 0 0; }}; true"
+    what = ["-r", 4, "-e", "syscalls:sys_enter_getppid", "--by", "comm"]
+    rows = pmuscope_json("stat", *what, "--", "sh", "-c", script, cwd=tmp_path)["totals"]
+    assert {row["comm"]: row["value"] for row in rows}["known"] == 250

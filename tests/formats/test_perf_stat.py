@@ -237,3 +237,9 @@ def test_damaged_files_load_or_are_refused(load):
             load("".join(characters), format="perf-stat").totals("cpu")
         except PmuscopeError:
             continue
+
+
+def test_a_formula_gets_clocks_in_nanoseconds(tmp_path):
+    (tmp_path / "perf.csv").write_text("1.25,msec,task-clock,1250000,100.00,0.5,CPUs utilized\n")
+    totals = pmuscope.load(tmp_path / "perf.csv").add_metrics("ns=task-clock").totals()
+    assert totals["value"].to_pylist() == pytest.approx([1.25, 1_250_000])

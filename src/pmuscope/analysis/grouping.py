@@ -58,8 +58,8 @@ class Grouping:
         self._layout = layout
         self._numbers: dict[tuple[Key | None, ...], int] = {}
         self._groups = np.zeros(0, np.int64)
-        self._uses_restated = final and not THREAD_KEYS.isdisjoint(self.names)
-        self._replaced = {keys.get("restates") for keys in layout.channels} if self._uses_restated else set()
+        self.uses_restated = final and not THREAD_KEYS.isdisjoint(self.names)
+        self._replaced = {keys.get("restates") for keys in layout.channels} if self.uses_restated else set()
 
     def of_channels(self) -> Ints:
         """Each channel's group, or IGNORED."""
@@ -69,13 +69,12 @@ class Grouping:
         return self._groups
 
     def _group(self, channel: int) -> int:
-        if channel in self._replaced or (
-            "restates" in self._layout.channels[channel] and not self._uses_restated
-        ):
+        keys = self._layout.channels[channel]
+        if channel in self._replaced or ("restates" in keys and not self.uses_restated):
             return IGNORED
-        if "within" in self._layout.channels[channel] and "region" not in self.names:
-            return IGNORED  # the region around it has these counts too
-        if self._layout.channels[channel].get("thread") == NO_THREAD and THREAD_KEYS.intersection(self.names):
+        if "within" in keys and ("region" if "region" in keys else "cgroup") not in self.names:
+            return IGNORED  # the one around it has these counts too
+        if keys.get("thread") == NO_THREAD and THREAD_KEYS.intersection(self.names):
             return IGNORED
         key = tuple(self._layout.key_of(channel, name) for name in self.names)
         if key not in self._numbers:

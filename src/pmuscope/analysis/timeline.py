@@ -111,7 +111,7 @@ class Timeline:
     def __init__(
         self, sums: Sums, grouping: Grouping, width_ns: int, most_buckets: int | None = None
     ) -> None:
-        self.width_ns = width_ns
+        self.width_ns, self.key_names = width_ns, grouping.names
         self._sums, self._layout, self._grouping = sums, sums.layout, grouping
         self._most_buckets = most_buckets
         self._first = 0  # buckets before this one were given out
@@ -128,6 +128,8 @@ class Timeline:
         self._end_ns = max(self._end_ns, int(end.max(where=groups != IGNORED, initial=0)))
         while self._most_buckets and self._end_ns > self._most_buckets * self.width_ns:
             self._widen()
+        if self._grouping.uses_restated:
+            groups = self._add_shapeless(estimated, groups, start, end)
         if fill is None:
             self._add_whole(estimated.events, block, groups, start, end)
         elif self._most_buckets:  # an outline shows only values, so the estimates simply join the counts
@@ -138,6 +140,21 @@ class Timeline:
             self._queue((estimated.events, False), groups, start, end, times, values)
         else:
             self._add_partial(estimated.events, block, fill, groups, start, end)
+
+    def _add_shapeless(self, estimated: Estimated, groups: Ints, start: Ints, end: Ints) -> Ints:
+        """A thread's share is known only as a total, so its buckets are estimates. Returns the other groups."""
+        block, fill, channels = estimated.block, estimated.fill, self._layout.channels
+        numbers, positions = np.unique(block.channel, return_inverse=True)
+        is_restated = np.array(["restates" in channels[number] for number in numbers.tolist()])[positions]
+        rows = is_restated & (start // self.width_ns < (end - 1) // self.width_ns)
+        if rows.any():
+            values = block.values
+            if fill:
+                values = values.astype(float)
+                values[:, fill.rows] += fill.values
+            columns = (groups, start, end, np.stack([end - start] * 2), values, values**2.0)
+            self._queue((estimated.events, True), *(one[..., rows] for one in columns))
+        return np.where(rows, IGNORED, groups)
 
     def _add_whole(
         self, events: tuple[int, ...], block: Slices, groups: Ints, start: Ints, end: Ints
@@ -198,7 +215,8 @@ class Timeline:
         variance = np.where(fill.paired, fill.variance, fill.values**2)
         filled = slice(None) if len(fill.rows) == len(rows) else np.searchsorted(rows, fill.rows)
         estimates[1:, filled] = np.vstack([fill.unobserved_ns * ~fill.blind, fill.values, variance])
-        self._queue((events, True), groups[rows], gap_start[rows], gap_end[rows], estimates)
+        amounts = np.split(estimates, [2, 2 + len(events)])
+        self._queue((events, True), groups[rows], gap_start[rows], gap_end[rows], *amounts)
 
     def _queue(self, track: _Track, *columns: NDArray[Any]) -> None:
         """Rotation gives many small blocks, so they wait to be spread together."""

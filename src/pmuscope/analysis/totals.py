@@ -65,6 +65,7 @@ def _combined(cells: Ints, shape: tuple[int, int], values: Floats, combine: np.u
 def _facts(parts: dict[str, Any], combined: Any) -> dict[str, Floats]:
     facts = {name: combined(parts[name]) for name in ("enabled", "offline", "suspect")}
     facts["speedup"] = combined(np.where(parts["count"] > 0, parts["speedup"], 0), np.maximum)
+    facts["unseen"] = combined(parts["blind"] * (parts["running"] == 0))
     facts["parts"] = combined(np.ones(len(parts["event"])))
     facts["skew"] = np.maximum(
         *(combined(parts[edge], np.maximum) - combined(parts[edge], np.minimum) for edge in ("first", "last"))
@@ -95,11 +96,10 @@ def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], hea
         above = combined(np.where(fill > 0, fill * (parts["speedup"] - 1), 0))
         # The kernel's switching time is inferred, and its error is the same for every turn and channel.
         misjudged = combined(fill * np.nan_to_num(parts["switching"] / parts["running"]) / 2)
-        burst = combined(parts["burst"] - parts["fill"] / np.maximum(parts["pairs"], 2), np.maximum)
         fill, variance = combined(fill), combined(variance) + misjudged**2
         # While sets are switched the target is partly held up, by an amount that cannot be seen.
         variance += (fill * health.switching_share / 3) ** 2
-        low, high = interval(fill, variance, np.maximum(burst, 0))
+        low, high = interval(fill, variance, combined(parts["burst"], np.maximum))
         low, high = np.maximum(fill - np.hypot(fill - low, below), 0), fill + np.hypot(high - fill, above)
         estimable = enabled - combined(parts["offline"])
         seen_share = np.where(estimable > 0, running / estimable, 1)
@@ -190,6 +190,7 @@ class _RowWriter:
         on_one_pmu = "pmu" in self._grouping.names
         checks = {
             "suspect": self._largest("suspect", inputs, group),
+            "some parts never had a counter": self._largest("unseen", inputs, group),
             "partly offline": self._largest("offline", inputs, group),
             "counting it may slow the program": self._largest("speedup", inputs, group) > _NOTABLY_HELD_UP,
             "with those it started": self._merges_threads,

@@ -42,4 +42,4 @@ def unallowed_hit_ns(event: Event, trap_ns: int) -> int:
     ):  # these count time, not hits
         return 0
     costs_ns = {abi.TYPE_SOFTWARE: _SOFTWARE_HIT_NS, abi.TYPE_TRACEPOINT: _SOFTWARE_HIT_NS}
-    return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns // 2}).get(event.encodings[0].type, 0)
+    return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns * 3 // 4}).get(event.encodings[0].type, 0)

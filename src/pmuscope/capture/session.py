@@ -189,6 +189,12 @@ class Session(Launch):
         finally:
             syscalls.wake_promptly(False)
         gaps = self._follow_hotplug(ending=True)
+        for split in (engine for engine in engines if isinstance(engine, threads.ThreadSplit)):
+            # A thread reports its counts only as it ends. Ending may take long, so the slices go out first.
+            if self._request.target.watches_command and not (self.command and self.command.has_ended()):
+                yield self._flush([], now_ns)
+                self.finish()
+            split.restate(now_ns)
         self._tell_merging(is_split=bool(self._request.split_by_thread))
         self.health.complete = True
         yield self._flush(gaps, now_ns)

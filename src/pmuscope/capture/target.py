@@ -123,7 +123,11 @@ class Places:
     @cached_property
     def _cgroups(self) -> list[tuple[str | None, tuple[tuple[str, Key], ...]]]:
         names = {tasks.cgroup_directory(name).rstrip("/"): name for name in self.target.cgroups}
-        return [(directory, (("cgroup", name),)) for directory, name in names.items()] or [(None, ())]
+        found: list[tuple[str | None, tuple[tuple[str, Key], ...]]] = []
+        for directory, name in names.items():
+            outer = [("within", names[other]) for other in sorted(names) if directory.startswith(f"{other}/")]
+            found.append((directory, (("cgroup", name), *outer[-1:])))
+        return found or [(None, ())]
 
     def served_by(self, pmu: Pmu, unit: Place) -> set[int]:
         """The online CPUs behind one of the places that `of` gave for an uncore PMU."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import struct
 from collections.abc import Iterator
 from time import monotonic_ns
@@ -28,6 +29,7 @@ from pmuscope.recording.slices import Ints, Slices, run_starts
 
 _ALL_RINGS_BYTES = 2 << 20
 _NAP_NS = 20 * MS
+_NAME_BYTES = 15  # the kernel cuts names to this
 
 
 def member_fields() -> dict[str, int]:
@@ -102,11 +104,16 @@ class ThreadSplit:
                 self._overflowed |= len(data) > ring.size - 128
 
     def stop(self) -> None:
+        if self._stations:
+            self.step(0)
+        self.due_ns = NEVER
+
+    def restate(self, end_ns: int) -> None:
+        """Work out the slices for the next `flush`. The lanes must have stopped."""
         if not self._stations:
             return
         # Reports are taken first: a thread that ends in between stays in the remainder, and is not counted twice.
-        self.step(0)
-        self.due_ns = NEVER
+        self.stop()
         if self._overflowed:
             self._health.note(
                 "Some threads' reports were lost. Totals are exact, but by thread some rows may be too low or "
@@ -114,10 +121,13 @@ class ThreadSplit:
             )
         threads = _Threads(b"".join(data for fd in self._journals for data in self._records[fd]))
         for rotation, station in self._stations:
-            if threads.has_descendants(station.place.tid):
-                self._blocks += self._split(rotation, station, threads)
+            root = dict(station.place.keys)
+            if threads.has_descendants(station.place.tid) or threads.renamed(root) != root:
+                self._blocks += self._split(rotation, station, threads, end_ns)
 
-    def _split(self, rotation: Rotation, station: Station, threads: _Threads) -> Iterator[Slices]:
+    def _split(
+        self, rotation: Rotation, station: Station, threads: _Threads, end_ns: int
+    ) -> Iterator[Slices]:
         root = dict(station.place.keys)
         whole = not self._overflowed and not threads.has_living_descendants(station.place.tid)
         if not whole and not self._overflowed:
@@ -136,13 +146,13 @@ class ThreadSplit:
                 pmu = member.encoding.pmu.name
                 restates = self._layout.channel(pmu=pmu, **root)
                 keys = [root | threads.keys(tid, root) for tid in tids[:-1].tolist()]
-                keys.append(root if whole else {"cpu": root["cpu"]})
+                keys.append(threads.renamed(root) if whole else {"cpu": root["cpu"]})
                 channels = [self._layout.channel(pmu=pmu, restates=restates, **one) for one in keys]
                 set_id = self._layout.add_set([member.event])
                 yield Slices.build(
                     set_id,
                     channels,
-                    *threads.lifetimes(tids, self._layout.start_ns, monotonic_ns()),
+                    *threads.lifetimes(tids, self._layout.start_ns, end_ns),
                     counts[None],
                     enabled_ns=enabled,
                     running_ns=running,
@@ -185,7 +195,7 @@ class _Threads:
             kind, _, size = struct.unpack_from("IHH", journal, start)
             if kind == abi.RECORD_COMM:
                 name = journal[start + 16 : start + size].partition(b"\0")[0]
-                self._name[struct.unpack_from("I", journal, start + 12)[0]] = name.decode(errors="replace")
+                self._name[struct.unpack_from("I", journal, start + 12)[0]] = os.fsdecode(name)
             elif kind in (abi.RECORD_FORK, abi.RECORD_EXIT):
                 pid, _, tid, parent, time_ns = struct.unpack_from("IIIIq", journal, start + 8)
                 self._pid[tid] = pid
@@ -211,6 +221,12 @@ class _Threads:
     def keys(self, tid: int, root: dict[str, int | str]) -> dict[str, int | str]:
         name = next((self._name[one] for one in self._line(tid) if one in self._name), root["comm"])
         return {"thread": tid, "pid": self._pid.get(tid, tid), "comm": name}
+
+    def renamed(self, root: dict[str, int | str]) -> dict[str, int | str]:
+        """With its last name, as after `taskset` or `env` executes the real program."""
+        first = os.fsdecode(os.fsencode(str(root["comm"]))[:_NAME_BYTES])
+        last = self._name.get(int(root["thread"]), first)
+        return root if last == first else root | {"comm": last}
 
     def lifetimes(self, tids: Ints, start_ns: int, end_ns: int) -> tuple[Ints, Ints]:
         born = np.clip([self._born_ns.get(tid, start_ns) for tid in tids.tolist()], start_ns, end_ns)

@@ -36,6 +36,8 @@ class TrialBudget:
         members = tuple(member for member in members if member.encoding.type != abi.TYPE_TRACEPOINT)
         if not members:
             return ""
+        if pmu.is_breakpoint:  # each cgroup's watchpoints hold registers of their own
+            members *= len(set(self._places.target.cgroups)) or 1
         places = self._trial_places(pmu)
         if pmu.is_software or not everywhere:
             places = places[:1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from pmuscope.analysis.coalescing import Coalescer
-from pmuscope.analysis.grouping import parse_by
+from pmuscope.analysis.grouping import merges_threads, parse_by
 from pmuscope.analysis.repeats import RepeatedSummary, summary_for
 from pmuscope.analysis.selection import select_totals
 from pmuscope.analysis.summary import Summary
@@ -27,6 +27,9 @@ from pmuscope.views.terminal import format_buckets, format_report
 
 _SHORTEST_FLUSH_NS = 100 * MS
 _LONGEST_WAIT_NS = 30 * SECOND  # analysis holds up the next deadline, so do it seldom
+_MERGED_IN_INTERVALS = (
+    "In the intervals, a thread's row includes those it started: they report only as they end."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,6 +99,9 @@ def _print_intervals(
     rotates = any(rotation.rotates for rotation in prepared.plan.rotations)
     uses_rings = any(rotation.engine == "ring" for rotation in prepared.plan.rotations)
     is_first = True
+    if merges_threads(session.layout, timeline.key_names):
+        health.note(_MERGED_IN_INTERVALS)
+        out.write("" if report else f"note: {_MERGED_IN_INTERVALS}\n")
     for blocks in session.batches(flush_ns):
         summary.add(blocks)
         # A bucket waits until every set has had a turn after its end.

@@ -100,7 +100,11 @@ class _Recording:
         if not found:
             raise UnknownName(lambda: suggestion(name, self._events))
         is_merged = self._layout.about.get("source") == "perf stat" and not self._has_units(found)
-        return [Operand(event.name, event.scale, event.scale, not is_merged) for event in found]
+        # perf prints the clocks in ms, but a formula gets them in ns from every source.
+        return [
+            Operand(one.name, one.scale, 1 if one.unit == "msec" else one.scale, not is_merged)
+            for one in found
+        ]
 
     def _has_units(self, events: list[EventInfo]) -> bool:
         """Whether perf printed each unit apart, under a name of its own or with its PMU in brackets."""

@@ -24,7 +24,7 @@ def format_report(layout: Layout, health: Health, totals: Totals, outline: Timel
         if target
         else format_duration(health.duration_ns)
     )
-    notes = [*health.notes, *_missing_keys(totals)]
+    notes = [*health.notes, *_missing_keys(layout, totals)]
     if (runs := max((row.get("runs", 1) for row in totals.rows), default=1)) > 1:
         mean_ns = next(row["duration_ns"] for row in totals.rows if row["runs"] == runs)
         title += f": the mean of {runs} runs of {format_duration(mean_ns)}"
@@ -115,7 +115,7 @@ def _sparklines(outline: Timeline) -> dict[tuple[int, tuple[Any, ...]], str]:
     }
 
 
-def _missing_keys(totals: Totals) -> list[str]:
+def _missing_keys(layout: Layout, totals: Totals) -> list[str]:
     fixes = {
         "cpu": " Record with -a, -C or --by cpu.",
         "thread": " Record a command, -p or -t.",
@@ -124,7 +124,7 @@ def _missing_keys(totals: Totals) -> list[str]:
     return [
         f"These counts have no {key}.{fixes.get(key, '')}"
         for key in totals.keys
-        if all(row[key] is None for row in totals.rows)
+        if all(row[key] is None for row in totals.rows) and not any(key in keys for keys in layout.channels)
     ]
 
 
