@@ -65,14 +65,14 @@ def bare_switches(counters):
         current, fd = bank.turn, fds[bank.turn]
         for turn in order:
             if turn != current:
-                ioctl(fd, off, 0)
+                ioctl(fd, off)
                 for watchpoint, attr in changes[turn]:
                     ioctl(watchpoint, modify, attr)
                 current, fd = turn, fds[turn]
-                ioctl(fd, on, 0)
+                ioctl(fd, on)
             read(fd, size)
             read(fd, size)
-        ioctl(fd, off, 0)
+        ioctl(fd, off)
         bank.switch_to(0)
 
     return loop

@@ -34,7 +34,7 @@ class FakeKernel:
         self._groups[fd if group_fd == -1 else group_fd].append([attr.type, attr.config, 0])
         return fd
 
-    def ioctl(self, fd, request, argument):
+    def ioctl(self, fd, request, argument=0):
         return 0
 
     def read(self, fd, size):

@@ -21,6 +21,7 @@ def write(path, seed=0, batches=4):
         channels = rng.integers(0, layout.channel(cpu=batch, region=f"r{batch}") + 1, 30)
         ends = np.cumsum(rng.integers(1000, 2000, 30)) + batch * 60_000
         values = rng.random((2, 30)) if batch == 1 else rng.integers(0, 1 << 50, (2, 30))
+        values[: max(batch - 1, 0)] = 0  # some events are silent, and in the end all
         times = {"enabled_ns": 900, "running_ns": rng.integers(0, 901, 30), "gap_ns": 10, "gap_at_ns": 3}
         blocks.append(Slices.build(set_id, channels, ends - 1000, ends, values, flags=batch, **times))
         health.complete, health.duration_ns = batch == batches - 1, int(ends[-1])

@@ -85,10 +85,10 @@ class Group:
         self.size -= 8
 
     def enable(self) -> None:
-        syscalls.ioctl(self.fd, abi.EVENT_IOC_ENABLE, 0)
+        syscalls.ioctl(self.fd, abi.EVENT_IOC_ENABLE)
 
     def disable(self) -> None:
-        syscalls.ioctl(self.fd, abi.EVENT_IOC_DISABLE, 0)
+        syscalls.ioctl(self.fd, abi.EVENT_IOC_DISABLE)
 
     def read(self) -> bytes:
         """A reading, always `size` bytes long."""

@@ -33,7 +33,7 @@ from pmuscope.recording.slices import Slices
 MOST_INTERRUPT_SHARE = 0.03  # of a monitored CPU
 _LONGEST_NAP_NS = 100 * MS
 _LARGEST_RING_BYTES = 8 << 20
-_BYTES_PER_FLUSH = 3 << 20
+_BYTES_PER_FLUSH = 4 << 20
 _SAMPLES_PER_SLOT = 2.5  # so that each turn of a set has a slice with no switch in it
 
 

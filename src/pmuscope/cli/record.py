@@ -19,7 +19,7 @@ from pmuscope.recording.naming import fill_name, rank_of
 from pmuscope.views.json_output import health_json
 from pmuscope.views.terminal import format_health
 
-_FLUSH_NS = 750 * MS  # each batch has a fixed cost, and a kill must lose less than a second
+_FLUSH_NS = 900 * MS  # each batch has a fixed cost, and a kill must lose less than a second
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

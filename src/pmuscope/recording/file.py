@@ -23,12 +23,13 @@ from pmuscope.recording.slices import Slices
 FORMAT_VERSION = 1
 _KEY = b"pmuscope"
 _FURTHEST_OUTSIDE_NS = 600 * SECOND  # of the run; a device's clock may be a little off
+_MOST_VALUES = 1 << 28  # in a block with silent events, whose size the file's own does not bound
 # Times are stored as differences, most of which are 0 or nearly constant and so compress to almost nothing.
 _TIMES = ("channel", "lead_ns", "span_ns", "idle_ns", "unobserved_ns", "gap_at_ns", "gap_ns", "flags")
 _SCHEMA = pa.schema(
     [
         ("set", pa.int64()),
-        *((name, pa.list_(pa.int64())) for name in (*_TIMES, "counts")),
+        *((name, pa.list_(pa.int64())) for name in (*_TIMES, "silent", "counts")),
         ("reals", pa.list_(pa.float64())),
     ]
 )
@@ -66,11 +67,13 @@ def _encode(block: Slices) -> list[NDArray[Any]]:
     lead = block.start_ns.copy()
     lead[1:] -= block.end_ns[:-1]
     span = block.end_ns - block.start_ns
-    values, nothing = block.values.ravel(), lead[:0]
+    is_real, nothing = block.values.dtype.kind == "f", lead[:0]
+    fired = block.values.any(axis=1) | is_real  # of hundreds of tracepoints, most are silent
+    values = (block.values if fired.all() else block.values[fired]).ravel()
     return [
         *(block.channel, lead, span, span - block.enabled_ns, block.enabled_ns - block.running_ns),
-        *(block.gap_at_ns, block.gap_ns, block.flags),
-        *((nothing, values) if values.dtype.kind == "f" else (values, nothing)),
+        *(block.gap_at_ns, block.gap_ns, block.flags, np.flatnonzero(~fired)),
+        *((nothing, values) if is_real else (values, nothing)),
     ]
 
 
@@ -122,7 +125,9 @@ class Recording:
         ]
         blocks = []
         for row, set_id in enumerate(_numbers(batch.column(0)).tolist()):
-            *times, counts, reals = (values[offsets[row] : offsets[row + 1]] for offsets, values in columns)
+            *times, silent, counts, reals = (
+                values[offsets[row] : offsets[row + 1]] for offsets, values in columns
+            )
             channel, lead, span, idle, unobserved, gap_at, gap, flags = times
             if not 0 <= set_id < len(self.layout.sets) or len(set(map(len, times))) > 1:
                 raise ValueError("a block does not match the layout")
@@ -137,7 +142,9 @@ class Recording:
             if min(column.min() for column in (span, running, unobserved, gap_at, gap)) < 0:
                 span, running, gap_at, gap = (np.maximum(one, 0) for one in (span, running, gap_at, gap))
                 enabled = running + np.maximum(unobserved, 0)
-            values = (reals if len(reals) else counts).reshape(len(self.layout.sets[set_id]), len(channel))
+            values = _with_zeros(
+                reals if len(reals) else counts, silent, len(self.layout.sets[set_id]), len(channel)
+            )
             blocks.append(
                 Slices(
                     set_id, channel, end - span, end, enabled, running, gap_at, gap, flags, values
@@ -151,6 +158,19 @@ class Recording:
         last_ns = self.layout.start_ns + self.health.duration_ns + _FURTHEST_OUTSIDE_NS
         if any(int(column.min()) < first_ns or int(column.max()) > last_ns for column in times):
             raise ValueError("a slice lies outside the run")
+
+
+def _with_zeros(stored: NDArray[Any], silent: NDArray[np.int64], events: int, slices: int) -> NDArray[Any]:
+    """[event, slice], from the values of the events that are not `silent`."""
+    stored = stored.reshape(events - len(silent), slices)
+    if not len(silent):
+        return stored
+    if events * slices > _MOST_VALUES or silent.min() < 0 or silent.max() >= events:
+        raise ValueError("a block's silent events are impossible")
+    values, fired = np.zeros((events, slices), stored.dtype), np.ones(events, bool)
+    fired[silent] = False
+    values[fired] = stored
+    return values
 
 
 def _numbers(array: pa.Array) -> NDArray[Any]:
