@@ -1,6 +1,7 @@
 """The samples of a perf.data file as a table."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -90,5 +91,9 @@ def _times(batch: pa.RecordBatch) -> Ints:
 
 def _in_time_order(table: pa.Table, times: Ints) -> pa.Table:
     """A file holds one CPU's samples after another's. NumPy's stable sort merges such runs in linear time."""
-    is_ordered = (times[1:] >= times[:-1]).all()
-    return table if is_ordered else table.take(number_array(np.argsort(times, kind="stable")))
+    if (times[1:] >= times[:-1]).all():
+        return table
+    order = number_array(np.argsort(times, kind="stable"))
+    with ThreadPoolExecutor(2) as pool:  # the call chains, which come last, take as long as all the rest
+        columns = list(pool.map(lambda column: column.take(order), table.columns[::-1]))
+    return pa.Table.from_arrays(columns[::-1], schema=table.schema)
