@@ -29,6 +29,7 @@ _PER_CHANNEL = (
     "first",
     "last",
 )
+_FACTORS = ("speedup", "slowdown")
 _CLUSTERING = 0.2  # a turn tends to end among its own set's hits, because the program is slow there
 _SATURATED = 2  # time in traps, over the program's own
 
@@ -102,24 +103,24 @@ class Sums:
             channels = np.flatnonzero(sums["slices"])
             channels = channels[is_used[channels]]
             columns["key"].append((np.take(events, np.c_[rows]) - wanted.start << 32 | channels).ravel())
-            for name, array in (sums | {"speedup": speedups[events]}).items():
+            for name, array in (sums | dict(zip(_FACTORS, speedups[events], strict=True))).items():
                 own = array[np.c_[rows], channels] if name in _PER_EVENT else array[channels]
                 columns[name].append(np.broadcast_to(own, (len(rows), len(channels))).ravel())
         keys, entry = np.unique(np.concatenate([np.zeros(0, np.int64), *columns["key"]]), return_inverse=True)
         parts: dict[str, Any] = {"event": keys >> 32, "channel": keys & 0xFFFF_FFFF}
-        for name in (*_PER_EVENT, *_PER_CHANNEL, "speedup"):  # an event may have been in more than one set
+        for name in (*_PER_EVENT, *_PER_CHANNEL, *_FACTORS):  # an event may have been in more than one set
             combine = (
                 np.minimum
                 if name == "first"
                 else np.maximum
-                if name in ("burst", "stretch", "last", "speedup")
+                if name in ("burst", "stretch", "last", *_FACTORS)
                 else np.add
             )
             parts[name] = reduce_at(combine, entry, np.concatenate([np.zeros(0), *columns[name]]), len(keys))
         return parts
 
     def _speedups(self) -> dict[tuple[int, ...], Floats]:
-        """For each set and channel, by what factor the program's speed may have differed while the other sets were on.
+        """For each set and channel, how many times faster, and slower, the program may have run between its turns.
 
         Counting a tracepoint or watchpoint holds the program up, so it is slower while its busy events are watched.
         """
@@ -139,13 +140,22 @@ class Sums:
         with np.errstate(all="ignore"):
             own = np.nan_to_num(held_up / running)
             others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
-            # If the cost of hits could explain a set's whole time, the program may run any number of times faster.
-            unequal = np.where(own > others, 1 / np.maximum(1 - own + others, 0), 1 + others - own)
+            excess = np.maximum(own - others, 0)
+            # If traps could explain a set's whole time, the program may run any number of times faster. They are
+            # also taken out of the times, at a cost that may be too high, so there the error can go either way.
+            traps = [keys.get("pmu") == "breakpoint" for keys in self.layout.channels[:size]]
+            is_trapped = np.pad(np.array(traps, bool), (0, size - len(traps)))
+            either_way = np.where(own > others, 1 / np.maximum(1 - excess, 0), 1 + others - own)
+            faster = np.where(is_trapped, either_way, 1 + excess + excess**2)
+            slower = np.where(is_trapped, either_way, 1 + np.maximum(others - own, 0))
         # A program that does little but trap shows the same rate of hits whatever its true one.
-        speedups = unequal + _CLUSTERING * own + np.maximum(own - _SATURATED, 0)
-        ratios = dict(zip(rotated, speedups, strict=True))
+        both = (
+            np.stack([faster, slower], axis=1)
+            + (_CLUSTERING * own + np.maximum(own - _SATURATED, 0))[:, None]
+        )
+        ratios = dict(zip(rotated, both, strict=True))
         return {
-            events: ratios.get(events, np.ones(size))[: len(sums["slices"])]
+            events: ratios.get(events, np.ones((2, size)))[:, : len(sums["slices"])]
             for events, sums in self._sets.items()
         }
 

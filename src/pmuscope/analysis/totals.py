@@ -92,7 +92,7 @@ def _estimate(parts: dict[str, Any], combined: Any, events: list[EventInfo], hea
         usual_ns = (parts["enabled"] - parts["running"]) / np.maximum(parts["pairs"], 2 * _USUAL)
         variance += (rate * np.maximum(parts["stretch"] - _USUAL * usual_ns, parts["blind"])) ** 2
         count, enabled, running = (combined(parts[name]) for name in ("count", "enabled", "running"))
-        below = combined(fill * (1 - 1 / parts["speedup"]))
+        below = combined(fill * (1 - 1 / parts["slowdown"]))
         above = combined(np.where(fill > 0, fill * (parts["speedup"] - 1), 0))
         # The kernel's switching time is inferred, and its error is the same for every turn and channel.
         misjudged = combined(fill * np.nan_to_num(parts["switching"] / parts["running"]) / 2)
