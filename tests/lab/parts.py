@@ -4,22 +4,27 @@ import fcntl
 import hashlib
 import lzma
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 LAB = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pmuscope-lab"
 RECIPE = 1  # raise this after changing how a part is built
 KERNEL_PACKAGES = {"6.12": "linux-image-6.12-arm64", "6.1": "linux-image-arm64"}
-USERLAND_PACKAGES = ("busybox-static", "python3", "libstdc++6", "linux-perf")
+PYTHON_VERSION = sysconfig.get_python_version()  # the guest's too, so that bytecode compiled here fits
+PYTHON = f"python{PYTHON_VERSION}"
+USERLAND_SUITE = "forky"  # Debian 14, the first with Python 3.15
+USERLAND_PACKAGES = ("busybox-static", PYTHON, "libstdc++6", "linux-perf")
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 BOOT_MODULES = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p")
 CROSS_COMPILER = "aarch64-linux-gnu-gcc"
-DEBIAN_PYTHON = "/usr/bin/python3"  # the guest's version too, so its bytecode fits
 SEARCH_PATH = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
-TOOLS = ("qemu-system-aarch64", CROSS_COMPILER, DEBIAN_PYTHON, "apt-get", "cpio", "depmod", "make", "setpriv")
+TOOLS = ("qemu-system-aarch64", CROSS_COMPILER, "apt-get", "cpio", "depmod", "make", "setpriv")
 
 
 def call(*command, **options):
@@ -48,20 +53,28 @@ def cached(name, inputs, build):
 
 def compile_python(directory, path_in_guest):
     """Compiling under emulation is very slow. Packages hold files that are not meant to compile."""
-    command = [DEBIAN_PYTHON, "-m", "compileall", "-qq", "-j0", "--invalidation-mode", "unchecked-hash"]
+    command = [sys.executable, "-m", "compileall", "-qq", "-j0", "--invalidation-mode", "unchecked-hash"]
     subprocess.run([*command, "-s", directory, "-p", path_in_guest, directory], check=False)
 
 
-class Archive:
-    """The host's apt sources, with package lists of its own in a scratch directory."""
+def _mirror():
+    release = f"Release: {platform.freedesktop_os_release()['VERSION_CODENAME']}"
+    return call("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)", release).split()[0]
 
-    def __init__(self, directory, *options):
+
+class Archive:
+    """The host's apt sources, or another suite of its mirror, with package lists in a scratch directory."""
+
+    def __init__(self, directory, *options, suite=None):
         self.directory = directory
         for part in ("lists", "archives"):
             (directory / part / "partial").mkdir(parents=True)
         (directory / "status").touch()
         self.options = ["-qq", f"-oDir::Cache={directory}", f"-oDir::State::Lists={directory}/lists"]
         self.options += [f"-oDir::State::status={directory}/status", "-oAcquire::Retries=3", *options]
+        if suite:
+            (directory / "sources.list").write_text(f"deb [signed-by={KEYRING}] {_mirror()} {suite} main\n")
+            self.options += [f"-oDir::Etc::SourceList={directory}/sources.list", "-oDir::Etc::SourceParts=-"]
         self.get("update")
 
     def get(self, *arguments):
@@ -88,15 +101,16 @@ def userland():
             (root / name).symlink_to(f"usr/{name}")
         for name in ("proc", "sys", "dev", "tmp", "run", "opt/site", "opt/job", "opt/out"):
             (root / name).mkdir(parents=True)
-        archive = Archive(root / "apt", "-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64")
+        arm64 = ("-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64")
+        archive = Archive(root / "apt", *arm64, suite=USERLAND_SUITE)
         archive.get("-y", "--download-only", "--no-install-recommends", "install", *USERLAND_PACKAGES)
         archive.unpack_into(root)
         (root / "bin/sh").symlink_to("busybox")
         (root / "etc/passwd").write_text("root:x:0:0::/tmp:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n")
-        for library in (root / "usr/lib").glob("python3*"):
-            compile_python(library, f"/usr/lib/{library.name}")
+        (root / "bin/python").symlink_to(PYTHON)
+        compile_python(root / "usr/lib" / PYTHON, f"/usr/lib/{PYTHON}")
 
-    return cached("userland", USERLAND_PACKAGES, build)
+    return cached("userland", (USERLAND_SUITE, USERLAND_PACKAGES), build)
 
 
 def wheels():
@@ -104,15 +118,14 @@ def wheels():
     requirements = LAB / "guest-requirements.txt"
 
     def build(site):
-        version = call(DEBIAN_PYTHON, "-c", "import sysconfig; print(sysconfig.get_python_version())").strip()
         platforms = ["--platform=manylinux_2_28_aarch64", "--platform=manylinux2014_aarch64"]
-        options = [*platforms, f"--python-version={version}", "--only-binary=:all:", "--no-compile"]
+        options = [*platforms, "--only-binary=:all:", "--no-compile"]
         call(sys.executable, "-m", "pip", "install", "--target", site, *options, "-r", requirements)
         for tests in list(site.glob("**/tests")):
             shutil.rmtree(tests, ignore_errors=True)
         compile_python(site, "/opt/site")
 
-    return cached("wheels", requirements.read_text(), build)
+    return cached("wheels", (PYTHON, requirements.read_text()), build)
 
 
 def kernel(version):
