@@ -29,7 +29,7 @@ def has_slices(path):
 
     try:
         return pmuscope.load(path).health.duration_ns > 0
-    except (OSError, pmuscope.PmuscopeError):
+    except OSError, pmuscope.PmuscopeError:
         return False
 
 

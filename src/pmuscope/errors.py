@@ -1,6 +1,7 @@
 """The errors that pmuscope raises on purpose. Each message names the cause and the smallest fix."""
 
 from collections.abc import Iterable
+lazy import difflib
 
 
 class PmuscopeError(Exception):
@@ -23,8 +24,6 @@ class FormatError(PmuscopeError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean …?" with the known names nearest to `word`, or an empty string."""
-    import difflib
-
     by_folded = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower()[:200], by_folded, n=3, cutoff=0.7)
     return f" Did you mean {' or '.join(by_folded[name] for name in close)}?" if close else ""

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from pmuscope.errors import FormatError, PmuscopeError
 
-Path = str | os.PathLike[str]
+type Path = str | os.PathLike[str]
 
 
 def cache_directory() -> str:

@@ -1,7 +1,5 @@
 """Opening any file that holds counts."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import re
@@ -14,6 +12,7 @@ from pmuscope.files import Path
 from pmuscope.recording.layout import Source
 from pmuscope.recording.naming import files_named, main_file
 from pmuscope.run import Run
+lazy from pmuscope.recording.merged import Merged
 
 _HEAD_BYTES = 4096
 
@@ -62,8 +61,6 @@ def load(path: Path | Iterable[Path], format: str | None = None, *, slice: str |
         raise PmuscopeError("There is nothing to load: the list of files is empty.")
     if len(sources) == 1:
         return Run(*sources.values())
-    from pmuscope.recording.merged import Merged
-
     return Run(Merged(sources))
 
 

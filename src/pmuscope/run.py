@@ -1,10 +1,9 @@
 """A run's results, from any source of slices."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+
+lazy import pyarrow as pa
 
 from pmuscope.analysis.coalescing import Coalescer
 from pmuscope.analysis.estimate import Estimator
@@ -18,9 +17,9 @@ from pmuscope.durations import MS, parse_duration
 from pmuscope.errors import PmuscopeError, suggestion
 from pmuscope.recording.layout import Health, Layout, Source, SplitsOnRequest
 from pmuscope.recording.slices import Slices
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+lazy from pmuscope.analysis.pacing import paced
+lazy from pmuscope.analysis.tables import SliceTables, timeline_table, totals_table
+lazy from pmuscope.events.metrics import metrics_for_recording
 
 _VALUES_PER_STRETCH = 1 << 19
 _MOST_PACED_VALUES = 10_000_000
@@ -55,10 +54,6 @@ class Run:
 
         For a recording made with -r, the value is the mean run's, and there are also runs, stddev and duration_ns.
         """
-        import pyarrow as pa
-
-        from pmuscope.analysis.tables import totals_table
-
         totals = self.total_rows(by)
         table = totals_table(totals)
         extra = (
@@ -70,27 +65,15 @@ class Run:
 
     def timeline(self, interval: str | float = "10ms", by: By = None) -> pa.Table:
         """A row per bucket: time_ns, name, value, coverage, the key, low, high. A bare number is milliseconds."""
-        import pyarrow as pa
-
-        from pmuscope.analysis.tables import timeline_table
-
         stretches = self.buckets(parse_duration(interval), by, held_at_once=True)
         return pa.concat_tables(map(timeline_table, stretches))
 
     def timeline_every(self, event: str, count: float, by: By = None) -> pa.Table:
         """As `timeline`, with a bucket each time `event` has counted another `count`, in its own unit."""
-        import pyarrow as pa
-
-        from pmuscope.analysis.tables import timeline_table
-
         return pa.concat_tables(map(timeline_table, self.buckets_every(event, count, by=by)))
 
     def slices(self) -> pa.Table:
         """The raw data, a row per slice and event: start_ns, end_ns, running_ns, pmu, cpu, name, count, and more."""
-        import pyarrow as pa
-
-        from pmuscope.analysis.tables import SliceTables
-
         tables = SliceTables(self.layout)
         blocks = itertools.chain([None], self.source.blocks())
         parts = list(map(tables.table, blocks))
@@ -103,8 +86,6 @@ class Run:
 
     def add_metrics(self, *metrics: str) -> Run:
         """Also give these metrics, named as for -M, from the events that were recorded. Returns the run itself."""
-        from pmuscope.events.metrics import metrics_for_recording
-
         wanted = metrics_for_recording(list(metrics), self.layout)
         self.layout.metrics[:] = {metric.name: metric for metric in (*self.layout.metrics, *wanted)}.values()
         return self
@@ -154,8 +135,6 @@ class Run:
 
     def buckets_every(self, event: str, count: float, *, by: By = None) -> Iterator[Buckets]:
         """As `buckets`, for `timeline_every`."""
-        from pmuscope.analysis.pacing import paced
-
         events = enumerate(self.layout.events)
         counters = {one.name: index for index, one in events if not (one.level or one.hidden)}
         if event not in counters:

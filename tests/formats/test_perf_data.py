@@ -4,10 +4,10 @@ import itertools
 import random
 import subprocess
 import sys
+from compression import zstd
 
 import numpy as np
 import pytest
-import zstandard
 from formats.perf_files import (
     CALLCHAIN,
     DEFERRED,
@@ -73,10 +73,11 @@ def test_perf_agrees_about_a_big_endian_file(long_bytes, saved):
     assert pmuscope.load(path).layout.about["host"] == "box"
 
 
-def compressed(file, kind, piece_bytes):
+def compressed(file, kind, piece_bytes, ended_frames=0):
     """The file's records as one zstd stream that is never ended, cut anywhere."""
-    compressor = zstandard.ZstdCompressor().compressobj()
-    data = compressor.compress(b"".join(file.records)) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    data = b"".join(map(zstd.compress, file.records[:ended_frames]))
+    rest = b"".join(file.records[ended_frames:])
+    data += zstd.ZstdCompressor().compress(rest, zstd.ZstdCompressor.FLUSH_BLOCK)
     file.records = []
     for at in range(0, len(data), piece_bytes):
         piece = data[at : at + piece_bytes]
@@ -102,11 +103,11 @@ def test_a_compression_bomb_is_not_unpacked(saved):
     assert not run.health.complete and "more than 2,000 times" in run.health.notes[0]
 
 
-def test_a_compressed_file_names_the_missing_extra(saved, monkeypatch):
-    path = saved(compressed(two_events(), 81, 100).stored())
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    with pytest.raises(pmuscope.PmuscopeError, match=r'pip install "\.\[zstd\]"'):
-        pmuscope.load(path)
+@pytest.mark.parametrize("piece_bytes", [1, 333])
+def test_a_compressed_stream_may_have_several_frames(piece_bytes, saved):
+    whole = pmuscope.read_samples(saved(two_events(50).stored()))
+    file = compressed(two_events(50), 81, piece_bytes, ended_frames=20)
+    assert pmuscope.read_samples(saved(file.stored())) == whole
 
 
 @pytest.mark.parametrize("seed", range(40))

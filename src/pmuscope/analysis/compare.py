@@ -1,7 +1,5 @@
 """What changed between two sets of runs, and whether that is more than noise. docs/compare.md gives the method."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,7 +15,9 @@ from pmuscope.durations import MS, SECOND
 from pmuscope.recording.layout import Layout
 
 _ROUNDING_STDDEV = 12**-0.5  # of a whole count: runs that all give 1 may yet vary by this much
-_Identity = tuple[str, int, tuple[Any, ...]]  # a name, which of the rows with that name, and the group's keys
+type _Identity = tuple[
+    str, int, tuple[Any, ...]
+]  # a name, which of the rows with that name, and the group's keys
 
 
 @dataclass(frozen=True)

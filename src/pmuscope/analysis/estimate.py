@@ -1,7 +1,5 @@
 """Estimating what was counted while nobody was looking. docs/estimates.md gives the method."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property

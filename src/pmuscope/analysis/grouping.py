@@ -1,7 +1,5 @@
 """Which channels add up to which row of the results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +23,7 @@ KEYS = (
     "host",
     "run",
 )
-By = str | Sequence[str] | None
+type By = str | Sequence[str] | None
 IGNORED = -1
 
 

@@ -1,17 +1,14 @@
 """Metrics from events' values, with intervals that follow from theirs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pmuscope.recording.layout import Layout, MetricInfo
 from pmuscope.recording.slices import Floats
-
-if TYPE_CHECKING:
-    from pmuscope.events.formula import Formula
+lazy from pmuscope.events.formula import Formula
+lazy from pmuscope.events.metric_scope import scope_values
 
 
 class Values(NamedTuple):
@@ -28,8 +25,6 @@ class Values(NamedTuple):
 
 class Metric:
     def __init__(self, info: MetricInfo, layout: Layout) -> None:
-        from pmuscope.events.formula import Formula
-
         self.info, self._layout = info, layout
         self._formula: Formula = Formula(info.formula)
         index_of = {event.name: index for index, event in reversed(list(enumerate(layout.events)))}
@@ -62,8 +57,6 @@ class Metric:
     def _scope(self, channels: Sequence[Mapping[int, set[int]]], dimensions: int) -> dict[str, Floats]:
         if len(self._formula.leaves) == len(self._formula.names):
             return {}
-        from pmuscope.events.metric_scope import scope_values
-
         scopes = [
             scope_values(
                 self._formula,

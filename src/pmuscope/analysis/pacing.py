@@ -1,7 +1,5 @@
 """Timelines whose buckets hold equal counts of one event, such as 10 million instructions, not equal times."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any

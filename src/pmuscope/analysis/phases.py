@@ -1,7 +1,5 @@
 """A run's phases: the stretches in which its series hold steady, and the series that differ most between them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The latest stretch of a run that never ends, in flat memory: what live views show."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The numbers behind `top`: each row now, on average and at its peak, with a short history."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A timeline for a live run, able to leap over a pause."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from pmuscope.analysis.timeline import Buckets, Timeline

@@ -1,7 +1,5 @@
 """Repeated runs: each run's totals by themselves, and their mean with its spread."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,7 +16,7 @@ from pmuscope.recording.layout import Health, Key, Layout
 from pmuscope.recording.slices import Slices
 
 TAIL = 0.025  # on each side of a 95% interval
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def summary_for(layout: Layout) -> Summary:

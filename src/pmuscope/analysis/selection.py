@@ -1,7 +1,5 @@
 """Keeping only some rows of the results."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """One pass over a run's slices, live or from a file, for its totals and its shape over time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from pmuscope.analysis.estimate import Estimator

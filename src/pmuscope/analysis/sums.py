@@ -1,7 +1,5 @@
 """Running sums of slices, from which totals can be worked out by any key."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Results as Arrow tables."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Timelines: slices shared out among buckets of equal width, so that the buckets add up to the totals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +22,7 @@ MOST_CELLS = 250_000_000
 _OVERHEAD = 16  # values that a bucket takes besides its events': times and working space
 # Each set's track has these rows of times, then its events' observed counts. A second track holds estimates.
 _TOUCHED, _ENABLED, _RUNNING, _COUNTS = range(4)
-_Track = tuple[tuple[int, ...], bool]
+type _Track = tuple[tuple[int, ...], bool]
 _FEWEST_VALUES_CUT = 2000  # per channel; with fewer, a loop over the channels costs more than it saves
 _FEWEST_VALUES_SPREAD = 1 << 13  # below this, NumPy's cost per call outweighs the work
 
@@ -170,7 +168,7 @@ class Timeline:
         overlaps = np.count_nonzero((start[1:] < end[:-1]) & (channel[1:] == channel[:-1]))
         is_fine = int(end[-1] - start[firsts[-1]]) * 16 > self.width_ns * (len(block) - firsts[-1])
         if is_fine and not overlaps and values.size >= _FEWEST_VALUES_CUT * len(firsts):
-            for own in map(slice, firsts, [*firsts[1:], len(block)]):
+            for own in map(slice, firsts, [*firsts[1:], len(block)], strict=False):
                 self._cut(events, groups[own.start], start[own], end[own], times[:, own], values[:, own])
         else:
             self._queue((events, False), groups, start, end, times, values)

@@ -1,7 +1,5 @@
 """Totals: each channel is scaled by itself, and only then are channels added."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What this machine lets this user count, found out by trying."""
 
-from __future__ import annotations
-
 import os
 import resource
 from collections.abc import Callable

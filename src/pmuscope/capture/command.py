@@ -42,7 +42,7 @@ class Command:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         gate, self._go = os.pipe()
         self._failure, report = os.pipe()
-        self.pid = os.fork()
+        self.pid = syscalls.fork()
         if self.pid == 0:
             try:
                 os.close(self._go)

@@ -9,14 +9,11 @@ A module whose events can be counted in the regions of pmuscope.Counters also ha
     plan_regions(events: list[str], metrics: list[str], request: Request) -> RegionPlan
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from pmuscope.capture.engine import Engine
-    from pmuscope.recording.layout import Health, Key, Layout
+lazy from pmuscope.capture.engine import Engine
+lazy from pmuscope.recording.layout import Health, Key, Layout
 
 # `--engine NAME` hands this module all of -e and -M.
 ENGINE_MODULES: dict[str, str] = {"pmcu": "pmuscope.capture.pmcu.engine"}

@@ -1,7 +1,5 @@
 """What all engines share: their interface, and the way from a set's columns to slices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol

@@ -1,7 +1,5 @@
 """Opening sets of events as kernel groups, and switching between them."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

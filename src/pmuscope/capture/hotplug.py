@@ -1,7 +1,5 @@
 """Noticing CPUs that go offline or come back. The kernel leaves a CPU's events dead when it returns."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from time import monotonic_ns

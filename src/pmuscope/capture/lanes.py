@@ -1,7 +1,5 @@
 """The switch engine's work on one rotation: log raw readings at each tick, and make slices of them later."""
 
-from __future__ import annotations
-
 import errno
 from dataclasses import replace
 from time import monotonic_ns

@@ -4,8 +4,6 @@ The runs follow one another on one clock. Each has channels of its own, with a `
 and `about["run_durations_ns"]` has an entry for each run that came to its end.
 """
 
-from __future__ import annotations
-
 import contextlib
 import resource
 from collections.abc import Callable, Iterator

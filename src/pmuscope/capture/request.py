@@ -1,7 +1,5 @@
 """From what the user asked for to a plan that has been tried on this machine."""
 
-from __future__ import annotations
-
 import importlib
 import re
 from collections.abc import Sequence
@@ -24,6 +22,8 @@ from pmuscope.plan.budgets import PaperBudget
 from pmuscope.plan.model import Plan
 from pmuscope.plan.planner import SHORTEST_SLICE_NS, Budget, Wishes, make_plan, spare_cpus
 from pmuscope.recording.layout import EventInfo, MetricInfo
+lazy from pmuscope.events.metric_topdown import lead_topdown_with_slots
+lazy from pmuscope.events.metrics import resolve_metrics
 
 USER_SPACE_ONLY = "user space only"
 _MOST_COPIES_UNASKED = 8
@@ -142,9 +142,6 @@ def _resolve(
     events: list[Event] = resolver.resolve(specs)
     metrics: list[MetricInfo] = []
     if metric_lists or any("slots" in pmu.alias_names for pmu in resolver.pmus.cores):
-        from pmuscope.events.metric_topdown import lead_topdown_with_slots
-        from pmuscope.events.metrics import resolve_metrics
-
         core_wide = not (target.watches_tasks or target.cpus or target.cgroups)
         events, metrics = resolve_metrics(metric_lists, resolver, events, core_wide=core_wide)
         events = lead_topdown_with_slots(events, resolver)

@@ -1,7 +1,5 @@
 """From the ring's records to slices, with no Python per record."""
 
-from __future__ import annotations
-
 import operator
 import struct
 from collections import Counter
@@ -131,7 +129,9 @@ class RingDecoder:
         heads[_LOSSES:] = trouble.take(samples, axis=1)
         edges = np.searchsorted(stream, [one.first_stream for one in self._sets]).tolist()
         blocks = []
-        for one, rows in zip(self._sets, map(slice, edges, [*edges[1:], len(stream)]), strict=True):
+        for one, rows in zip(
+            self._sets, map(slice, edges, [*edges[1:], len(stream)], strict=False), strict=True
+        ):
             if rows.start < rows.stop:
                 runs = _Runs(stream[rows] - one.first_stream)
                 blocks += self._slices(one, runs, heads[:, rows], _values(one, runs, words, starts[rows]))

@@ -1,14 +1,11 @@
 """One live run: starts the target and the engines, and yields slices until it is over."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic_ns
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,9 +23,8 @@ from pmuscope.plan.describe import describe_plan
 from pmuscope.plan.model import Place, Rotation
 from pmuscope.recording.layout import Health, Layout
 from pmuscope.recording.slices import Flag, Slices
-
-if TYPE_CHECKING:
-    from pmuscope.capture.ring_engine import RingEngine
+lazy from pmuscope.capture.ring_engine import RingEngine
+lazy from pmuscope.linux.settings import held_settings
 
 FLUSH_NS = 500 * MS
 _MUX_INTERVAL = "perf_event_mux_interval_ms"
@@ -131,8 +127,6 @@ class Session(Launch):
         others += sum(2 * len(rotation.places) for rotation in rotations if rotation.pmu.is_uncore)
         access.reserve_descriptors(sum(rotation.descriptors for rotation in rotations) + others)
         if ringed := [rotation for rotation in rotations if rotation.engine == "ring"]:
-            from pmuscope.capture.ring_engine import RingEngine
-
             self._ring_engines.append(RingEngine(self._plan, ringed, self.layout, self.health))
             self._adopt(self._ring_engines[-1])
         if looped := [rotation for rotation in rotations if rotation.engine != "ring"]:
@@ -152,8 +146,6 @@ class Session(Launch):
         }
         if not wanted:
             return
-        from pmuscope.linux.settings import held_settings
-
         try:
             self._ending.enter_context(held_settings(wanted, shared=True))
             note = f"{_MUX_INTERVAL} is {min(wanted.values())} for this run, to honour --slice, and is then restored."

@@ -1,7 +1,5 @@
 """Sleeping until the next deadline, and knowing when the run is over."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -32,7 +30,7 @@ class Stopper(contextlib.ExitStack):
         sole_pid = self._pids if len(self._pids) == 1 and not self._tids else []
         for pid in [command.pid, *sole_pid] if command else sole_pid:
             with contextlib.suppress(OSError):
-                watched.append(os.pidfd_open(pid))
+                watched.append(syscalls.pidfd_open(pid))
                 self.callback(os.close, watched[-1])
         self._waiter = syscalls.Waiter(watched)
         if threading.current_thread() is threading.main_thread():

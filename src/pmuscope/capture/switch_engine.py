@@ -1,7 +1,5 @@
 """The switch engine: a loop on absolute deadlines that reads and switches prepared sets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from time import monotonic_ns
 

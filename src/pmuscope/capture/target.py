@@ -1,7 +1,5 @@
 """What to watch, and the places where each PMU's events are opened for it."""
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import dataclass
 from functools import cached_property

@@ -5,8 +5,6 @@ it exits. That takes a ring, which an inherited event can have only if it is tie
 from whichever CPU the thread exits on, and only one event's are serialised, so every event has its own ring.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os

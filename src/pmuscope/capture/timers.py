@@ -7,8 +7,6 @@ the group counting. Long before that it is renewed: topped up if its CPU was bus
 otherwise replaced by a fresh one.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from typing import NamedTuple

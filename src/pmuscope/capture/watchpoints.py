@@ -1,7 +1,5 @@
 """Rotating watchpoints. Each holds a debug register once it is opened, so the same few are reprogrammed."""
 
-from __future__ import annotations
-
 import errno
 import time
 from collections.abc import Sequence

@@ -4,9 +4,13 @@ import argparse
 import json
 import sys
 
+lazy from rich.console import Console
+lazy from rich.progress import DownloadColumn, Progress
+
 from pmuscope.events.catalog import index_path
 from pmuscope.events.catalog_add import PINNED_RELEASE, add_catalog
 from pmuscope.events.resolver import Resolver
+lazy from pmuscope.gpu.intel import metric_sets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +50,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _add_gpu_metric_sets(args: argparse.Namespace) -> bool:
     """Whether the source was Intel's GPU metric sets, which are kept beside the CPUs' catalog."""
-    from pmuscope.gpu.intel import metric_sets
-
     if paths := metric_sets.find_files(args.source):
         counts = metric_sets.add_files(paths)
         text = f"Added {sum(counts.values()):,} Intel GPU metric sets, for {', '.join(counts)}."
@@ -56,9 +58,6 @@ def _add_gpu_metric_sets(args: argparse.Namespace) -> bool:
 
 
 def _add(source: str) -> dict[str, int]:
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
     print(f"Reading {source}", file=sys.stderr)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn())

@@ -1,7 +1,5 @@
 """pmuscope completion: the shell's script only passes on the line, and the answers come from the real parser."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os
@@ -11,6 +9,10 @@ from collections.abc import Iterable
 
 from pmuscope.cli.main import build_parser
 from pmuscope.errors import PmuscopeError
+lazy from pmuscope.analysis.grouping import KEYS
+lazy from pmuscope.events.listing import list_events
+lazy from pmuscope.events.metrics import list_metrics
+lazy from pmuscope.events.resolver import Resolver
 
 # With no answers, each shell completes file names.
 _SCRIPTS = {
@@ -113,15 +115,8 @@ def _values(action: argparse.Action, current: str) -> list[str]:
 
 def _names(dest: str, prefix: str) -> Iterable[str]:
     if dest == "by":
-        from pmuscope.analysis.grouping import KEYS
-
         return KEYS
-    from pmuscope.events.listing import list_events
-    from pmuscope.events.resolver import Resolver
-
     if dest == "metrics":
-        from pmuscope.events.metrics import list_metrics
-
         return [name for one in list_metrics(Resolver()) for name in (one.full_name, *one.groups)]
     events = [event for event in list_events(Resolver(), []) if event["kind"] != "watchpoint"]
     names = _starting(prefix, (event["name"] for event in events))

@@ -1,7 +1,5 @@
 """From the shared options to a request for counts. Commands that only read files never load this."""
 
-from __future__ import annotations
-
 import argparse
 import re
 

@@ -1,7 +1,5 @@
 """pmuscope diff"""
 
-from __future__ import annotations
-
 import argparse
 import re
 import sys

@@ -1,7 +1,5 @@
 """pmuscope doctor"""
 
-from __future__ import annotations
-
 import argparse
 import json
 import textwrap

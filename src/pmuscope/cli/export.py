@@ -1,7 +1,5 @@
 """pmuscope export"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io
@@ -9,7 +7,9 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
+
+lazy import pyarrow as pa
 
 from pmuscope.analysis.grouping import parse_by
 from pmuscope.cli import inputs, options
@@ -20,9 +20,7 @@ from pmuscope.run import Run
 from pmuscope.views import perfetto
 from pmuscope.views.resolution import bucket_width_ns
 from pmuscope.views.text import printable
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+lazy from pmuscope.views import export, export_dataset
 
 _KINDS = {".parquet": "parquet", ".csv": "csv", ".pftrace": "perfetto", ".perfetto-trace": "perfetto"}
 
@@ -105,8 +103,6 @@ def _kind_of(output: str) -> str:
 def _write_tables(
     args: argparse.Namespace, kind: str, results: Run, width_ns: int | None, by: tuple[str, ...]
 ) -> int:
-    from pmuscope.views import export, export_dataset
-
     slice_schema = export.slice_schema(results) if args.slices else None
 
     def tables_of(one: Run, by: tuple[str, ...]) -> Iterable[pa.Table]:

@@ -1,7 +1,5 @@
 """The files that `report` and `export` read."""
 
-from __future__ import annotations
-
 import argparse
 import os
 

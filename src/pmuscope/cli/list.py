@@ -1,7 +1,5 @@
 """pmuscope list"""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import json

@@ -9,6 +9,7 @@ import sys
 
 from pmuscope import __version__
 from pmuscope.errors import PmuscopeError
+lazy from pmuscope.linux.syscalls import keep_freed_memory
 
 # Each names a module here with add_arguments(parser) and run(args) -> exit status.
 COMMANDS = {
@@ -56,7 +57,7 @@ def _load_lightly(command: str) -> argparse.ArgumentParser:
     gc.disable()  # imports make many objects and no garbage
     try:
         importlib.import_module("numpy")
-        importlib.import_module("pmuscope.linux.syscalls").keep_freed_memory()
+        keep_freed_memory()
         return build_parser([command])
     finally:
         gc.freeze()

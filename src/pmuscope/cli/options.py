@@ -1,7 +1,5 @@
 """The options that several commands share: what to count, and where."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,13 +1,14 @@
 """Output files and progress."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
+
+lazy from rich.console import Console
+lazy from rich.live import Live
 
 from pmuscope.cli.options import tell
 from pmuscope.durations import SECOND, format_duration
@@ -47,9 +48,6 @@ def run_progress(
             if not (shown and sys.stderr.isatty()) or health.duration_ns < SECOND:
                 return
             if live is None:
-                from rich.console import Console
-                from rich.live import Live
-
                 live = stack.enter_context(
                     Live(console=Console(stderr=True), auto_refresh=False, transient=True)
                 )

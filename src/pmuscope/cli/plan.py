@@ -1,7 +1,5 @@
 """pmuscope plan"""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

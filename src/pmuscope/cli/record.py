@@ -1,7 +1,5 @@
 """pmuscope record"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import errno
@@ -50,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     rank = rank_of(os.environ)
     args.output = fill_name(args.output, rank)
     prepared = prepare(request)
+    # Not lazy: Arrow would load between creating the file and writing its header.
     from pmuscope.recording.file import RecordingWriter
 
     with open_session(prepared, args.repeat, options.tell) as session:

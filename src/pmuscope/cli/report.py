@@ -1,7 +1,5 @@
 """pmuscope report"""
 
-from __future__ import annotations
-
 import argparse
 import re
 import sys
@@ -12,6 +10,8 @@ from pmuscope.cli.output import create_text
 from pmuscope.errors import PmuscopeError
 from pmuscope.views.json_output import JsonReport
 from pmuscope.views.terminal import format_buckets, format_report
+lazy from pmuscope.formats.dump import dump
+lazy from pmuscope.views.html import render_html
 
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 
@@ -53,8 +53,6 @@ def _event_and_count(text: str) -> tuple[str, float]:
 
 def run(args: argparse.Namespace) -> int:
     if args.dump:
-        from pmuscope.formats.dump import dump
-
         for path in args.files:
             sys.stdout.writelines(dump(path, args.format))
         return 0
@@ -64,8 +62,6 @@ def run(args: argparse.Namespace) -> int:
         )
     results = inputs.open_files(args, output=args.html)
     if args.html:
-        from pmuscope.views.html import render_html
-
         page = render_html(results, args.by, fine_ns=args.interval, metrics=args.metrics)
         with create_text(args.html) as file:
             file.write(page)

@@ -1,7 +1,5 @@
 """pmuscope serve"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 

@@ -1,7 +1,5 @@
 """pmuscope stat"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import sys

@@ -1,7 +1,5 @@
 """pmuscope top"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import copy
@@ -20,6 +18,7 @@ from pmuscope.durations import MS, SECOND, format_duration
 from pmuscope.errors import PmuscopeError
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.views.top import SORTS, Frame, View, frame_json
+lazy from pmuscope.views.top_screen import screen
 
 _SHORTEST_REFRESH_NS = 100 * MS
 
@@ -82,8 +81,6 @@ def _display(
     view: View, stop: Callable[[], None], is_interactive: bool, as_json: bool
 ) -> contextlib.AbstractContextManager[Callable[[Frame], None]]:
     if is_interactive:
-        from pmuscope.views.top_screen import screen
-
         return screen(view, stop)
 
     def show(frame: Frame) -> None:

@@ -1,13 +1,14 @@
 """pmuscope trace blocks, and pmuscope trace decode"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
+
+lazy from rich.console import Console
+lazy from rich.progress import DownloadColumn, Progress
 
 from pmuscope.cli import options
 from pmuscope.cli.output import create_keeping, create_text
@@ -16,6 +17,7 @@ from pmuscope.trace import autofdo, decoder
 from pmuscope.trace.opening import open_trace
 from pmuscope.trace.profile import TABLES, Profile
 from pmuscope.views.trace_results import describe_blocks, describe_profile, format_blocks, format_profile
+lazy from pmuscope.views import export
 
 _REDRAW_SECONDS = 0.2
 _PROGRESS_FROM_BYTES = 2 << 20  # less takes under a second
@@ -78,8 +80,6 @@ def decode(args: argparse.Namespace) -> int:
 
 
 def _write_table(profile: Profile, name: str, path: str) -> None:
-    from pmuscope.views import export
-
     with create_keeping(path, force=True) as file:
         if path.lower().endswith(".csv"):
             export.write_csv(file, [profile.table(name)])
@@ -102,9 +102,6 @@ def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
     if total_bytes < _PROGRESS_FROM_BYTES or not sys.stderr.isatty():
         yield lambda done_bytes: None
         return
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("Decoding", total=total_bytes)

@@ -1,7 +1,5 @@
 """pmuscope trace record, and pmuscope trace plan"""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

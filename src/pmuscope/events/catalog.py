@@ -1,20 +1,17 @@
 """Looking up vendors' events and metrics in the index that `pmuscope catalog add` builds."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+lazy import sqlite3
+lazy import weakref
 
 from pmuscope.errors import FormatError
 from pmuscope.events.catalog_cpuid import cpu_id_matches
 from pmuscope.events.pmus import Alias, Pmu
 from pmuscope.files import cache_directory
-
-if TYPE_CHECKING:
-    import sqlite3
 
 CORE = "cpu"  # the PMU of an entry that names none
 ANY_MODEL = ""  # the model of entries that go by a PMU's identifier instead of by the CPU id
@@ -132,8 +129,6 @@ class Catalog:
     def _select(self, query: str, *values: str) -> list[Any]:
         if not self._exists:
             return []
-        import sqlite3
-
         try:
             return self._index.execute(query, values).fetchall()
         except UnicodeEncodeError:
@@ -149,9 +144,6 @@ class Catalog:
 
     @cached_property
     def _index(self) -> sqlite3.Connection:
-        import sqlite3
-        import weakref
-
         index = sqlite3.connect(index_path(), check_same_thread=False)
         weakref.finalize(self, index.close)
         return index

@@ -1,7 +1,5 @@
 """Building the catalog's index."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The id by which a catalog knows a processor."""
 
-from __future__ import annotations
-
 import os
 import re
 
@@ -34,7 +32,7 @@ def _from_cpuinfo(sysfs: Sysfs, cpu: int) -> str:
             return f"{0xF0000 | sum(int(facts[name], 0) << bit for name, bit in _MIDR_FIELDS.items()):#018x}"
         model, stepping = int(facts["model"]), int(facts["stepping"])
         return f"{facts['vendor_id']}-{facts['cpu family']}-{model:X}-{stepping:X}"
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return ""
 
 

@@ -1,7 +1,5 @@
 """Turning the files of Linux's tools/perf/pmu-events/arch into the rows of the catalog's index."""
 
-from __future__ import annotations
-
 import csv
 import json
 import posixpath
@@ -48,7 +46,7 @@ _PMU_OF_UNIT = {
     "imph-u": "uncore_arb",
 }
 _FIRST_FIXED_COUNTER = 32
-_Entry = dict[str, str]
+type _Entry = dict[str, str]
 
 
 class CatalogEvent(NamedTuple):
@@ -88,7 +86,7 @@ def read_rows(files: Mapping[str, bytes]) -> Rows:
             try:
                 base = standard[architecture, name.lower()] if "ArchStdEvent" in entry else {}
                 _add(rows, ANY_MODEL if model.endswith("/sys") else model, base | entry)
-            except (KeyError, ValueError, re.error):
+            except KeyError, ValueError, re.error:
                 rows.skipped.append(f"{name} in {path}")
     _keep_only_real_constraints(rows)
     return rows

@@ -1,7 +1,5 @@
 """Finding the catalog's files in a source tree or a tarball. Nothing is ever unpacked to disk."""
 
-from __future__ import annotations
-
 import bz2
 import contextlib
 import gzip
@@ -19,7 +17,7 @@ from typing import IO, Any
 
 from pmuscope.errors import FormatError, PmuscopeError
 
-Progress = Callable[[int, int | None], None]  # bytes read, and their total if it is known
+type Progress = Callable[[int, int | None], None]  # bytes read, and their total if it is known
 
 _LARGEST_FILE_BYTES = 16 << 20  # 6.12's largest has 2 MB
 _LARGEST_CATALOG_BYTES = 256 << 20  # 6.12's has 24 MB

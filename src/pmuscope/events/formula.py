@@ -4,8 +4,6 @@ As in perf, `|`, `^` and `&` are logical, `%` works on whole parts, and dividing
 Beyond perf, a backslash may escape any character of a name, and NaN, which means missing, always spreads.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re

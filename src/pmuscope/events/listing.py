@@ -1,7 +1,5 @@
 """What a machine has to offer: PMU families with their units, events and metrics."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Iterator
 from typing import Any

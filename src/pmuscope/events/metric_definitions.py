@@ -1,7 +1,5 @@
 """Where metrics come from: the user, the catalog, and a built-in set."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator

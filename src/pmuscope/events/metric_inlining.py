@@ -1,7 +1,5 @@
 """Making a metric complete in itself: other metrics and facts about the machine are written into it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Metrics over events that are already recorded, however their names were spelt."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

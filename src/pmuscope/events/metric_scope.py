@@ -4,8 +4,6 @@ Vendors write "per socket" as `x / #num_packages`. With the machine's 2 in its p
 would be half the truth, so such counts stay in the formula and are taken from the row itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from pmuscope.events.formula import Formula

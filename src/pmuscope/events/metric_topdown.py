@@ -1,7 +1,5 @@
 """Intel's top-down events, which the kernel accepts only in a group that `slots` leads."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """From what -M names to formulas, and to the events that they need."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 

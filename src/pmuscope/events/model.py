@@ -1,7 +1,5 @@
 """An event once its name is resolved."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from pmuscope.events.pmus import Pmu

@@ -1,7 +1,5 @@
 """The PMUs that sysfs describes: their kinds, families, units, format fields and aliases."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import re

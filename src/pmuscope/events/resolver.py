@@ -1,7 +1,5 @@
 """Turning event specifications into encodings for one machine."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
@@ -27,7 +25,7 @@ from pmuscope.linux import abi
 from pmuscope.linux.sysfs import Sysfs
 from pmuscope.linux.tracefs import Tracefs
 
-Terms = list[tuple[str, str | None]]
+type Terms = list[tuple[str, str | None]]
 
 NO_CORE_PMU = "this machine has no core PMU"
 _SAMPLING_TERMS = ("period", "freq", "metric-id", "percore")

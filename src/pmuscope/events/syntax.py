@@ -1,7 +1,5 @@
 """perf's event syntax, from text to unresolved specifications."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

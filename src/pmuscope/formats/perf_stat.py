@@ -1,7 +1,5 @@
 """The output of `perf stat -x` and `perf stat -j` as a source of slices."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ Neither form suits an ordinary parser. perf quotes nothing, so `cpu/event=1,umas
 follows the locale, so numbers may have decimal commas; and counts are mixed with the command's own output.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 import re

@@ -1,7 +1,5 @@
 """The topology that goes with a `perf stat -A` file, which itself names only CPUs."""
 
-from __future__ import annotations
-
 import os
 import re
 

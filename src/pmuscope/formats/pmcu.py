@@ -1,7 +1,5 @@
 """Recorded PMCU streams: a raw file of AUX bytes, or the payloads in a perf.data file."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import os

@@ -35,7 +35,7 @@ class Permissions:
     seccomp: bool
 
     @classmethod
-    def read(cls) -> "Permissions":
+    def read(cls) -> Permissions:
         status = dict(re.findall(r"(\w+):\s*(.*)", read_setting("/proc/self/status") or ""))
         paranoid = kernel_setting("perf_event_paranoid")
         enough = 1 << _CAP_SYS_ADMIN | _perfmon_suffices(paranoid) << _CAP_PERFMON

@@ -1,7 +1,5 @@
 """Intel GPUs as the DRM subsystem shows them, and what the OA streams of its two drivers have in common."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import ctypes

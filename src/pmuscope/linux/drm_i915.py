@@ -1,7 +1,5 @@
 """The i915 driver's perf streams. Names follow i915_drm.h."""
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import addressof, c_char, c_int32, c_uint32, c_uint64
 from time import monotonic_ns

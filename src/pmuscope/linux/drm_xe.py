@@ -1,7 +1,5 @@
 """The xe driver's observation streams. Names follow xe_drm.h."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import itertools

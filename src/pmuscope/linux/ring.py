@@ -36,7 +36,7 @@ class Ring:
     @classmethod
     def share_limit(
         cls, fds: list[int], wanted_bytes: list[int], least_bytes: int = mmap.PAGESIZE
-    ) -> list["Ring"]:
+    ) -> list[Ring]:
         """Several rings that shrink together, so that the first ones do not use up the limit."""
         access.reserve_descriptors(len(fds))  # Python's mmap keeps a duplicate of each
         shift = 0

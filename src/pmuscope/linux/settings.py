@@ -13,6 +13,7 @@ import signal
 from collections.abc import Iterator, Mapping
 
 from pmuscope.errors import AccessError
+from pmuscope.linux import syscalls
 from pmuscope.linux.sysfs import read_setting
 
 STATE_DIRECTORY = "/run/pmuscope"
@@ -107,7 +108,7 @@ def _write(path: str, value: str) -> None:
 def _start_guardian(held: Mapping[str, int]) -> tuple[int, int]:
     """Fork a process that lets go when this one dies. Returns its pid and the pipe end that it watches."""
     watched, lifeline = os.pipe()
-    pid = os.fork()
+    pid = syscalls.fork()
     if pid:
         os.close(watched)
         return pid, lifeline

@@ -4,15 +4,17 @@ import ctypes
 import fcntl
 import os
 import struct
+import warnings
 from collections.abc import Sequence
 
 from pmuscope.durations import SECOND, US
 from pmuscope.errors import AccessError
 from pmuscope.linux import abi
 
+_EVERYWHERE = {"fsopen": 430, "fsconfig": 431, "fsmount": 432, "pidfd_open": 434}
 _NUMBERS = {
-    "x86_64": {"perf_event_open": 298, "sched_setattr": 314, "fsopen": 430, "fsconfig": 431, "fsmount": 432},
-    "aarch64": {"perf_event_open": 241, "sched_setattr": 274, "fsopen": 430, "fsconfig": 431, "fsmount": 432},
+    "x86_64": {"perf_event_open": 298, "sched_setattr": 314, **_EVERYWHERE},
+    "aarch64": {"perf_event_open": 241, "sched_setattr": 274, **_EVERYWHERE},
 }
 _PR_SET_PDEATHSIG = 1
 _PR_SET_TIMERSLACK = 29
@@ -60,6 +62,17 @@ def mount_detached(filesystem: str) -> int:
         return _syscall("fsmount", context, 1, 0)
     finally:
         os.close(context)
+
+
+def fork() -> int:
+    """Fork a child that uses nothing which another thread may have locked, such as Arrow, logging or stdout."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about those threads
+        return os.fork()
+
+
+def pidfd_open(pid: int) -> int:
+    """A Python that was built against old kernel headers, as conda's is, has no `os.pidfd_open`."""
+    return _syscall("pidfd_open", pid, 0)
 
 
 def signal_on_parent_death(signal_number: int) -> None:

@@ -1,7 +1,5 @@
 """A plan: which events count together, where, and by which engine."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,7 +8,7 @@ from pmuscope.events.pmus import Pmu
 from pmuscope.recording.layout import Key, MetricInfo
 
 # "read" takes one reading at each end of the run.
-EngineName = Literal["ring", "switch", "read"]
+type EngineName = Literal["ring", "switch", "read"]
 
 
 class Member(NamedTuple):
@@ -18,7 +16,7 @@ class Member(NamedTuple):
     encoding: Encoding
 
 
-CounterSet = tuple[Member, ...]
+type CounterSet = tuple[Member, ...]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Packing one PMU's events into the fewest sets that run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from typing import NamedTuple
 
 from pmuscope.plan.model import CounterSet
 
-Fits = Callable[[CounterSet], bool]
+type Fits = Callable[[CounterSet], bool]
 _MISSES_PER_SET = 3  # failed trials after which a set counts as full
 
 

@@ -1,7 +1,5 @@
 """From events and places to a plan: sets for each PMU, and an engine for each rotation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol

@@ -1,7 +1,6 @@
 """The .pmu file: an Arrow IPC stream with a row per block of slices. docs/format.md describes it."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
 import io
 import json
@@ -43,8 +42,13 @@ class RecordingWriter:
         self._journal, self._health = LayoutJournal(layout), health
         header = json.dumps({"version": FORMAT_VERSION, **self._journal.update()})
         options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
-        self._stream = pa.ipc.new_stream(self._file, _SCHEMA.with_metadata({_KEY: header}), options=options)
-        self.write([])
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self._file)
+            self._stream = pa.ipc.new_stream(
+                self._file, _SCHEMA.with_metadata({_KEY: header}), options=options
+            )
+            self.write([])
+            undo.pop_all()
 
     def write(self, blocks: Sequence[Slices]) -> None:
         sets = number_array(np.array([block.set_id for block in blocks], np.int64))
@@ -89,7 +93,7 @@ class Recording:
                 schema = pa.ipc.open_stream(file).schema
                 header = parse_update((schema.metadata or {})[_KEY])
                 version = header["version"]
-            except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError):
+            except pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError:
                 raise FormatError(f"{path} is not a pmuscope recording, or ends inside its header.") from None
         if version != FORMAT_VERSION:
             raise FormatError(f"{path} has format version {version}. Upgrade pmuscope to read it.")
@@ -113,7 +117,7 @@ class Recording:
                     blocks = self._decode(batch)
                 except StopIteration:
                     break
-                except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError):
+                except pa.ArrowException, OSError, ValueError, KeyError, TypeError, RecursionError:
                     self.health.complete = False
                     self.health.note(f"The file is cut off or damaged after {number} batches.")
                     break

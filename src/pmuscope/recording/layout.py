@@ -1,14 +1,12 @@
 """What slices refer to: events, sets, channels, and the facts about a run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, runtime_checkable
 
 from pmuscope.recording.slices import Slices
 
-Key = int | str
+type Key = int | str
 NO_THREAD = -1  # the `thread` of a channel of zeros, which only says that time was watched
 
 

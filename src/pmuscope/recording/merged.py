@@ -1,7 +1,5 @@
 """Several sources as one, on wall-clock time."""
 
-from __future__ import annotations
-
 import heapq
 import os
 from collections import Counter

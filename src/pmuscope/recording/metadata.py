@@ -1,24 +1,14 @@
 """A recording's layout and health as JSON: all of it in the header, and with each batch what has changed."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from pmuscope.recording.layout import EventInfo, Health, Layout, MetricInfo
 
-_Record = TypeVar("_Record", EventInfo, MetricInfo, Health)
 _TABLES = ("events", "sets", "channels", "metrics")
-_FIELD_TYPES: dict[str, Any] = {
-    "str": str,
-    "bool": bool,
-    "int": int,
-    "float": int | float,
-    "int | None": int | None,
-    "list[str]": list,
-}
+_JSON_TYPES: dict[Any, Any] = {float: int | float, list[str]: list}  # where they are not the fields' own
 
 
 class LayoutJournal:
@@ -73,10 +63,10 @@ def apply_update(update: Any, layout: Layout, health: Health) -> None:
         raise ValueError("its description is malformed") from error
 
 
-def _record(kind: type[_Record], row: dict[str, Any]) -> _Record:
+def _record[Record: (EventInfo, MetricInfo, Health)](kind: type[Record], row: dict[str, Any]) -> Record:
     """Fields that this release does not know are left out."""
     fields = [field for field in dataclasses.fields(kind) if field.name in row]
-    _require(all(isinstance(row[field.name], _FIELD_TYPES[str(field.type)]) for field in fields))
+    _require(all(isinstance(row[field.name], _JSON_TYPES.get(field.type, field.type)) for field in fields))
     numbers = [row[field.name] for field in fields if isinstance(row[field.name], int | float)]
     _require(all(abs(one) < (1 << 63 if isinstance(one, int) else math.inf) for one in numbers))
     return kind(**{field.name: row[field.name] for field in fields})

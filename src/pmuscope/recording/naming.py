@@ -1,7 +1,5 @@
 """File names for the recordings of a job that runs on many hosts."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -1,7 +1,5 @@
 """Noticing that an asyncio task was suspended inside a region, while other work had the thread's counters."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 from weakref import WeakKeyDictionary

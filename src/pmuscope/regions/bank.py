@@ -1,7 +1,5 @@
 """One thread's counters: every set prepared once, and one reading of all that are on."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +13,7 @@ from pmuscope.linux import access, syscalls
 from pmuscope.plan.model import Place, Plan, Rotation
 
 # A function and its two arguments, which is quicker to call than a partial.
-Reader = tuple[Callable[[Any, Any], bytes], Any, Any]
+type Reader = tuple[Callable[[Any, Any], bytes], Any, Any]
 
 
 class Part(NamedTuple):

@@ -1,7 +1,5 @@
 """What pmuscope itself adds to a region's counts, measured with empty regions on the real path."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """pmuscope.Counters"""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import os
@@ -9,7 +7,9 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
+
+lazy import pyarrow as pa
 
 from pmuscope.analysis.grouping import By
 from pmuscope.analysis.tables import totals_table
@@ -29,12 +29,11 @@ from pmuscope.regions.ledger import Ledger
 from pmuscope.regions.log import ThreadLog
 from pmuscope.regions.passes import Passes
 from pmuscope.regions.region import Region
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+lazy from pmuscope.events.metrics import list_metrics
+lazy from pmuscope.views.regions import format_regions, regions_html
 
 MOST_NAMES = 10_000
-Names = str | Iterable[str]
+type Names = str | Iterable[str]
 _alive: weakref.WeakSet[Counters] = weakref.WeakSet()
 
 
@@ -123,7 +122,7 @@ class Counters:
         """A context manager and decorator that counts what the running thread does inside it."""
         try:
             return self._regions[name]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             return self._new_region(name)
 
     def _new_region(self, name: str) -> Region:
@@ -194,13 +193,9 @@ class Counters:
         return results.summary_rows(self._ledger, self._names, self._turns)
 
     def __repr__(self) -> str:
-        from pmuscope.views.regions import format_regions
-
         return format_regions(self._summary_rows(), self.health.notes)
 
     def _repr_html_(self) -> str:
-        from pmuscope.views.regions import regions_html
-
         return regions_html(self._summary_rows(), self.health.notes)
 
 
@@ -221,8 +216,6 @@ def _prepare(events: Sequence[str], metrics: Sequence[str], counters: int | None
     try:
         return prepare(request)
     except EventError:  # some of the events may be metrics, which are slow to list
-        from pmuscope.events.metrics import list_metrics
-
         known = {metric.name.lower() for metric in list_metrics(Resolver(request.sysfs))}
         moved = [name for name in events if name.lower() in known or "=" in name.partition("/")[0]]
         if not moved:

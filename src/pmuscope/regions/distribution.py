@@ -1,7 +1,5 @@
 """How each event's count varies between executions, in memory that does not grow with their number."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Where the threads' logs meet: the shared analysis, the distribution and the file."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import os

@@ -1,12 +1,10 @@
 """One thread's open regions, and the raw readings of those that it has finished."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import struct
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 
@@ -15,9 +13,7 @@ from pmuscope.recording.slices import Ints
 from pmuscope.regions.awaits import AwaitGuard
 from pmuscope.regions.bank import CLOSED, Bank
 from pmuscope.regions.passes import DeviceValues, Passes
-
-if TYPE_CHECKING:
-    from pmuscope.regions.region import Region
+lazy from pmuscope.regions.region import Region
 
 # The words of an execution's row. The two edges follow, each as its time and then its reading.
 REGION, OUTER, TURN, NESTED, SWITCHES, EDGES = range(6)
@@ -28,7 +24,7 @@ _FEWEST_ROWS, _MOST_ROWS = 128, 8192  # the buffer starts small, as there may be
 _MOST_BYTES = 1 << 21
 
 # An open region: itself, and at its entry the thread's tally, the time and the reading.
-Frame = tuple["Region", tuple[int, int], int, bytes]
+type Frame = tuple[Region, tuple[int, int], int, bytes]
 NO_FRAME = cast(Frame, (None, (0, 0), 0, b""))
 
 

@@ -1,14 +1,12 @@
 """The devices that count in regions. They serve one region at a time, whichever thread it is on."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Sequence
 
 from pmuscope.capture.devices import RegionDevice
 
-DeviceValues = list[dict[int, float]]  # for each device, by event
+type DeviceValues = list[dict[int, float]]  # for each device, by event
 
 
 class Passes:

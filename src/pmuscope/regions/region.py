@@ -1,7 +1,5 @@
 """A named region. Its entry and exit are the hot path, so they call as little as they can."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
@@ -11,13 +9,10 @@ from asyncio import _get_running_loop
 from collections.abc import Callable, Iterator
 from sys import _getframe
 from time import monotonic_ns
-from typing import ParamSpec, TypeVar
 
 from pmuscope.errors import PmuscopeError
 from pmuscope.regions.log import NO_FRAME, NO_OUTER, ThreadLog, pack_heading
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 _MAY_AWAIT = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SUSPENDS = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
 _ROUNDS = 1009  # a prime, so that the order's own period is in step with no likely program
@@ -82,11 +77,13 @@ class Region:
         if offset >= limit or end_ns >= log.due_ns:
             log.make_room()
 
-    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    def __call__[**Parameters, Result](
+        self, function: Callable[Parameters, Result]
+    ) -> Callable[Parameters, Result]:
         refuse_suspending(function)
 
         @functools.wraps(function)
-        def counted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        def counted(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
             with self:
                 return function(*args, **kwargs)
 

@@ -1,7 +1,5 @@
 """The tables that only regions have."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from pmuscope.regions.calibration import Overhead
 from pmuscope.regions.distribution import Spread
 from pmuscope.regions.ledger import Ledger
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 _SUMMARY = pa.schema(
     [
         *((name, pa.string()) for name in ("region", "name")),

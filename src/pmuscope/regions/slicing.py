@@ -4,8 +4,6 @@ Scaling by executions is exact where each counts the same. Scaling by time is no
 preempted, changes how long an execution takes.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +21,7 @@ from pmuscope.regions.distribution import Distribution
 from pmuscope.regions.log import NESTED, NO_OUTER, NO_TURN, OUTER, REGION, SWITCHES, TURN, edges_of
 from pmuscope.regions.passes import DeviceValues
 
-Rows = Ints | slice
+type Rows = Ints | slice
 _ALL = slice(None)
 
 

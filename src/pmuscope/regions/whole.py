@@ -1,21 +1,16 @@
 """pmuscope.measure"""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy import pyarrow as pa
 
 from pmuscope.recording.layout import HeldSource
 from pmuscope.recording.slices import Slices
 from pmuscope.regions.counters import Counters, Names
 from pmuscope.regions.region import refuse_suspending
 from pmuscope.run import Run
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _MOST_ROUNDS = 3  # one is enough, unless someone else takes the counters
 

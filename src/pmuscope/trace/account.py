@@ -1,7 +1,5 @@
 """The loss account of a recording: what each stretch of the run delivered, and what is known to be lost."""
 
-from __future__ import annotations
-
 import array
 from dataclasses import dataclass
 from typing import Any

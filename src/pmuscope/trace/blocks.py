@@ -4,8 +4,6 @@ perf stores whatever a ring held when it looked, so one AUXTRACE payload may joi
 may straddle several payloads. Only the AUX records tell where the breaks are.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

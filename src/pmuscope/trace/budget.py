@@ -1,7 +1,5 @@
 """How fast a trace buffer fills, whether polling can keep up, and the period that follows from measuring."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The open events of a recording: on each CPU, its trace events, its side-band events and their two rings."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import mmap

@@ -1,7 +1,5 @@
 """Which file held the code at an address, in each task and at each time. Trace alone has only the branches."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

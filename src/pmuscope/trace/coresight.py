@@ -1,7 +1,5 @@
 """What the cs_etm PMU says in sysfs about its trace units and sinks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

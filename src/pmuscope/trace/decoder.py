@@ -4,8 +4,6 @@ The work is done in child processes, because OpenCSD can crash on damaged trace:
 mispredict packet. A crash costs only the piece of trace that caused it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import mmap
@@ -114,7 +112,7 @@ class _Child(contextlib.AbstractContextManager["_Child"]):
     def __init__(self, trace: Trace, code: CodeMap) -> None:
         self.current_piece = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.int64)  # shared with the child
         self.link, far_end = connection.Pipe()
-        self._pid = os.fork()
+        self._pid = syscalls.fork()
         if not self._pid:
             try:
                 _serve(Worker(trace, code, self.current_piece), far_end)
@@ -142,7 +140,7 @@ class _Child(contextlib.AbstractContextManager["_Child"]):
         """Some bytes of progress, the job's result, or None if the library crashed."""
         try:
             report: int | Counts | Exception = self.link.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             if -(status := self._reap()) in _CRASHES:
                 return None
             raise PmuscopeError(

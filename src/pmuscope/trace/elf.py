@@ -1,7 +1,5 @@
 """What decoding and address filters need from an ELF file. Places in it are file offsets throughout."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -9,16 +7,16 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+lazy from elftools.common.exceptions import ELFError
+lazy from elftools.construct import ConstructError
+lazy from elftools.elf.elffile import ELFFile
 
 from pmuscope.errors import FormatError, PmuscopeError
 from pmuscope.formats.perfdata.auxtrace import Table
 from pmuscope.recording.slices import Ints
-
-if TYPE_CHECKING:
-    from elftools.elf.elffile import ELFFile
 
 MAGIC = b"\x7fELF"
 INSTALL_EXTRA = 'Run `pip install ".[trace]"`.'
@@ -130,14 +128,12 @@ def read_symbols(path: str) -> Symbols:
 @contextlib.contextmanager
 def _parsed(path: str) -> Iterator[ELFFile]:
     try:
-        from elftools.common.exceptions import ELFError
-        from elftools.construct import ConstructError
-        from elftools.elf.elffile import ELFFile
+        parse = ELFFile
     except ImportError:
         raise PmuscopeError(f"Reading ELF files needs pyelftools. {INSTALL_EXTRA}") from None
     with open_regular(path) as file:
         try:
-            elf = ELFFile(file)
+            elf = parse(file)
             if elf.num_segments() > _MOST_HEADERS:
                 raise ELFError(f"it has more segments than the limit of {_MOST_HEADERS:,}")
             yield elf

@@ -1,7 +1,5 @@
 """The tasks and code that were there before a recording began, of which the kernel sends no records."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Address filters, from perf's syntax with symbols to the kernel's with numbers."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

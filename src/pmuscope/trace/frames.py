@@ -4,8 +4,6 @@ An even byte of a frame either names a new source or is data, whose lowest bit i
 Doing this here rather than in OpenCSD is faster, and gives the bytes of each source without a decoder.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

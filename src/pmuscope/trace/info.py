@@ -1,7 +1,5 @@
 """The records that tell perf how to decode each kind of trace."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass

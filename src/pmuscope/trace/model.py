@@ -1,7 +1,5 @@
 """A trace, wherever it came from: blocks of bytes, the units that wrote them, and the code they followed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The compiled callbacks. Importing numba and compiling take over a second, so the machine code is cached."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """The C interface of OpenCSD, Arm's decoder for CoreSight trace."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint8, c_uint32, c_uint64, c_void_p

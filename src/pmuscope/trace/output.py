@@ -1,7 +1,5 @@
 """Moving what the rings hold into a perf.data file."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterable, Mapping
@@ -19,7 +17,7 @@ from pmuscope.trace.channels import Channel, Channels
 from pmuscope.trace.info import RECORD_TIME_CONV, Clock, auxtrace_info
 from pmuscope.trace.setup import Setup
 
-Taken = tuple[int, bytes]  # from an AUX ring: the running byte count at the first byte, and the bytes
+type Taken = tuple[int, bytes]  # from an AUX ring: the running byte count at the first byte, and the bytes
 
 
 class Output:

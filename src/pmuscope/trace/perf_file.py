@@ -1,7 +1,5 @@
 """The trace in a perf.data file."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

@@ -1,14 +1,13 @@
 """What a decoded trace shows: counts by source, binary, function, range and branch."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pyarrow as pa
 
 from pmuscope.errors import FormatError, PmuscopeError, suggestion
 from pmuscope.formats.perfdata.auxtrace import Table
@@ -19,11 +18,8 @@ from pmuscope.trace.frames import UNKNOWN_ID
 from pmuscope.trace.model import Trace
 from pmuscope.trace.units import Unit
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-SourceKey = Unit | int | None  # a trace id, or None for raw trace, where no unit is described
-Row = dict[str, Any]
+type SourceKey = Unit | int | None  # a trace id, or None for raw trace, where no unit is described
+type Row = dict[str, Any]
 
 COUNTS = ("instructions", "ranges", "branches")
 UNDECODABLE = ("unsynced_bytes", "no_code_bytes", "unattributed_bytes", "crash_bytes")
@@ -79,8 +75,6 @@ class Profile:
 
         The last two have file offsets: each range's first and last instruction, and each branch and its target.
         """
-        import pyarrow as pa
-
         if by in _COLUMNS:
             schema = pa.schema(
                 (name, pa.string() if name in _TEXT_COLUMNS else pa.int64()) for name in _COLUMNS[by]

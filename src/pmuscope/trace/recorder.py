@@ -4,8 +4,6 @@ An ETR hands over its buffer only when the last source that uses it stops, and t
 So a poll stops every source, restarts them, and drains while the sink refills.
 """
 
-from __future__ import annotations
-
 import contextlib
 import select
 from collections.abc import Callable

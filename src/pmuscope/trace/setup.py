@@ -1,7 +1,5 @@
 """From what the user asked for to the event that is opened: PMU, sink, terms, CPUs and filters."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

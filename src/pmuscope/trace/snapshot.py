@@ -1,7 +1,5 @@
 """Snapshot directories, in which Arm's debuggers and OpenCSD keep a trace with its registers and code."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import re

@@ -1,7 +1,5 @@
 """Strobing: the kernel's `autofdo` configuration traces for one window of cycles in every period."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

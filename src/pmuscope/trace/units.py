@@ -1,7 +1,5 @@
 """CoreSight trace units: the registers that a decoder needs, and how perf.data stores them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Decoding runs of blocks, in one process."""
 
-from __future__ import annotations
-
 import ctypes
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container

@@ -1,7 +1,5 @@
 """Results as Parquet and CSV, written a stretch at a time."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.compute as pc
+lazy import pyarrow.csv as pa_csv
+lazy import pyarrow.parquet as pq
 
 from pmuscope.analysis.grouping import By
 from pmuscope.analysis.tables import SliceTables, timeline_table
@@ -63,8 +64,6 @@ def describe(run: Run, width_ns: int | None) -> dict[str, Any]:
 
 def write_parquet(file: BinaryIO, tables: Iterable[pa.Table], description: dict[str, Any]) -> int:
     """Write at least one table, and return the number of rows."""
-    import pyarrow.parquet as pq
-
     groups = _joined(tables)
     first = next(groups)
     times = [name for name in first.column_names if name.endswith(("_ns", "_time"))]
@@ -85,17 +84,14 @@ def write_parquet(file: BinaryIO, tables: Iterable[pa.Table], description: dict[
 
 def write_csv(file: BinaryIO, tables: Iterable[pa.Table]) -> int:
     """Write at least one table as RFC 4180 text in UTF-8, and return the number of rows."""
-    import pyarrow.csv
-
     safe = map(_for_spreadsheets, tables)
     first = next(safe)
-    with pyarrow.csv.CSVWriter(file, first.schema) as writer:
+    with pa_csv.CSVWriter(file, first.schema) as writer:
         return _write_behind(writer.write_table, chain([first], safe))
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
     """Text that would be taken for a formula gets an apostrophe. An open bound is empty: "-inf" is one too."""
-    import pyarrow.compute as pc
 
     def as_text(texts: pa.Array) -> pa.Array:
         return pc.replace_substring_regex(texts, _FORMULA_START, r"'\1")

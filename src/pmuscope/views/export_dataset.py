@@ -1,7 +1,5 @@
 """A Parquet dataset with a directory for each host, named as Hive, Spark, DuckDB and Arrow expect."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The HTML report: one file that holds its data, its scripts and BokehJS, and asks nothing of the network."""
 
-from __future__ import annotations
-
 import html
 import importlib.util
 import json
@@ -9,6 +7,8 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from pmuscope import __version__
 from pmuscope.analysis.grouping import By, parse_by
@@ -119,7 +119,7 @@ def _describe_series(
     """The series, the changes between phases, and the phases' edges."""
     is_rotated = (columns.planes["coverage"] < 1).mean(axis=1, keepdims=True) > 0.5 if columns.size else False
     revisit = (run.health.revisit_ns or 0) / columns.width_ns
-    phases = find_phases(columns.planes["value"].astype(float), is_rotated * revisit)
+    phases = find_phases(columns.planes["value"].astype(float), np.where(is_rotated, revisit, 0.0))
     position = {cell: index for index, cell in enumerate(columns.cells)}
     series, number_of = [], {}
     for number, (total, cell) in enumerate(zip(totals.rows, totals.cells, strict=True)):

@@ -1,7 +1,5 @@
 """A timeline of any length, reduced to as many columns as a page can hold, with its spikes kept."""
 
-from __future__ import annotations
-
 import base64
 import itertools
 import math
@@ -17,7 +15,7 @@ from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Floats, run_starts
 from pmuscope.run import Run
 
-Cell = tuple[int, tuple[Any, ...]]  # an event's or metric's number, and a group's keys
+type Cell = tuple[int, tuple[Any, ...]]  # an event's or metric's number, and a group's keys
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """The report's breakdowns: totals for each host, CPU, unit, thread, cgroup and region."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Results as JSON. Missing values and open bounds are null, and whole counts are integers."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator

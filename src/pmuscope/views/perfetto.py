@@ -4,8 +4,6 @@ Field numbers are those of Perfetto's protos/perfetto/trace/perfetto_trace.proto
 all at one width, which protobuf allows: a varint may have leading zeros.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, BinaryIO

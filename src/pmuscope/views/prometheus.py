@@ -1,7 +1,5 @@
 """A Prometheus exporter: running totals, and what the slices showed between one scrape and the next."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import socket

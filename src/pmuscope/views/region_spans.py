@@ -1,7 +1,5 @@
 """When each region of a program ran."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

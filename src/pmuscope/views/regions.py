@@ -1,7 +1,5 @@
 """The summary of a program's regions, as text and as a notebook's HTML."""
 
-from __future__ import annotations
-
 import html
 import itertools
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from typing import Any
 from pmuscope.durations import SECOND, format_duration
 from pmuscope.views.text import format_number, format_table, printable
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 _HEADERS = ("event", "total", "95% interval", "coverage", "mean", "median", "p99", "unit", "note")
 _NUMBERS = _HEADERS[1:-2]
 _NOTHING = "No region has ended yet."

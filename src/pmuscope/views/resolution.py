@@ -1,7 +1,5 @@
 """How wide a timeline's buckets are."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from pmuscope.durations import format_duration

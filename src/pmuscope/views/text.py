@@ -1,7 +1,5 @@
 """Plain-text building blocks. They are written out here because rich needs a millisecond per table row."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What `top` shows and what its keys do, apart from any terminal."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator
@@ -22,7 +20,7 @@ _NUMBER_WIDTH = 9
 _SHORTEST_TREND = 10
 _FIXED_LINES = 4  # title, health, headings, keys
 _PREFIXES = " kMGTPE"
-_Series = tuple[int, int]
+type _Series = tuple[int, int]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """`top` on a terminal. It uses curses, which sends only what changed and costs far less than a widget library."""
 
-from __future__ import annotations
-
 import contextlib
 import curses
 import os

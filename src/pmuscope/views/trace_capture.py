@@ -1,7 +1,5 @@
 """The plan before a trace is recorded, and the loss account after it."""
 
-from __future__ import annotations
-
 import statistics
 from typing import Any
 
@@ -13,7 +11,7 @@ from pmuscope.trace.budget import SHORTEST_PERIOD_NS, WRITE_RATE, Budget
 from pmuscope.trace.setup import Setup
 from pmuscope.views.text import printable, sparkline
 
-Described = dict[str, Any]
+type Described = dict[str, Any]
 _SPARKLINE_WIDTH = 40
 
 

@@ -1,7 +1,5 @@
 """A trace's blocks and its decoded counts, as JSON and as text."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`--engine pmcu`: each die's unit counts by itself, and pmuscope collects a few times a second."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import time

@@ -1,7 +1,5 @@
 """What `--engine pmcu` will count, where, and in which sets."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +15,7 @@ from pmuscope.linux import abi
 from pmuscope.plan.model import CounterSet, Member
 from pmuscope.plan.packing import Atom, pack
 from pmuscope.recording.layout import MetricInfo
+lazy from pmuscope.events.metrics import resolve_metrics
 
 LONGEST_PERIOD_MS = 85_899
 _LARGEST_ID = 0xFFFF
@@ -90,8 +89,6 @@ class Work:
         events: list[Event] = resolver.resolve_text(*event_lists)
         metrics: list[MetricInfo] = []
         if metric_lists:
-            from pmuscope.events.metrics import resolve_metrics
-
             events, metrics = resolve_metrics(metric_lists, resolver, events)
         members = tuple(
             Member(index, _encoding(event)) for index, event in enumerate(events) if event.encodings

@@ -4,8 +4,6 @@ The unit and the core PMU's driver know nothing of each other, and both read gar
 exclusive event makes the kernel schedule nothing else on its CPU's counters.
 """
 
-from __future__ import annotations
-
 import contextlib
 import struct
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """From a PMCU's subsamples to slices."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The layout of what a PMCU writes: one header, then samples, in chunks."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import dataclass
 from typing import Any

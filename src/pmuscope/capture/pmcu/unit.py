@@ -1,7 +1,5 @@
 """One die's PMCU, as its driver presents it: an event list in sysfs, and one run for each mapping."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 from collections import deque

@@ -14,8 +14,8 @@ from pmuscope.formats.perfdata.records import Records
 from pmuscope.formats.perfdata.sample_id import SAMPLE_ID_COLUMNS, read_trailers
 from pmuscope.linux import abi
 
-Table = NDArray[np.void]
-_Fields = dict[str, tuple[int, str]]  # a column's offset in the record, and its type
+type Table = NDArray[np.void]
+type _Fields = dict[str, tuple[int, str]]  # a column's offset in the record, and its type
 
 _AUX: _Fields = {"offset": (8, "i8"), "size": (16, "i8"), "flags": (24, "i8")}
 _ITRACE_START: _Fields = {"traced_pid": (8, "i4"), "traced_tid": (12, "i4")}

@@ -1,8 +1,9 @@
 """The records inside compressed records."""
 
 from collections.abc import Iterator
+lazy from compression import zstd
 
-from pmuscope.errors import FormatError, PmuscopeError
+from pmuscope.errors import FormatError
 from pmuscope.formats.perfdata.constants import RECORD_COMPRESSED2
 from pmuscope.formats.perfdata.records import Records, walk
 
@@ -16,15 +17,8 @@ class Inflater:
     """Compressed records are pieces of one zstd stream, and a record inside it may span two of them."""
 
     def __init__(self, order: str, stored_bytes: int, window_bytes: int) -> None:
-        try:
-            import zstandard
-        except ImportError:
-            raise PmuscopeError(
-                'This perf.data is compressed. Run `pip install ".[zstd]"` to read it.'
-            ) from None
         self._order, self._window_bytes = order, window_bytes
-        self._zstd_error = zstandard.ZstdError
-        self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
+        self._frame = zstd.ZstdDecompressor()
         self._allowed_bytes = _ALWAYS_ALLOWED_BYTES + _LARGEST_RATIO * stored_bytes
         self._held = bytearray()
         self._skip = 0  # of a record that began in an earlier batch and is too long to hold
@@ -41,7 +35,7 @@ class Inflater:
             for step in _steps(compressed):
                 if self._given_up:
                     return
-                data = self._stream.decompress(step)
+                data = self._decompress(step)
                 self._allowed_bytes -= len(data)
                 if self._allowed_bytes < 0:
                     self._given_up = (
@@ -49,10 +43,18 @@ class Inflater:
                     )
                 self._held += data
                 yield from self._release(self._window_bytes)
-        except (FormatError, self._zstd_error):
+        except FormatError, zstd.ZstdError:
             yield from self._release(1)
             self._given_up = _DAMAGED
         yield from self._release(1)
+
+    def _decompress(self, step: bytes) -> bytes:
+        """A decompressor ends with its frame, and the stream may have several."""
+        parts = [self._frame.decompress(step)]
+        while self._frame.eof:
+            rest, self._frame = self._frame.unused_data, zstd.ZstdDecompressor()
+            parts.append(self._frame.decompress(rest))
+        return b"".join(parts)
 
     def _release(self, least_bytes: int) -> Iterator[Records]:
         while not self._given_up and len(self._held) >= least_bytes:

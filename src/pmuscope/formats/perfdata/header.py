@@ -1,7 +1,5 @@
 """What a file says about its events and its machine: in the header, or in records of their own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

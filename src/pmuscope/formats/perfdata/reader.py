@@ -1,7 +1,5 @@
 """Opening a perf.data file and streaming its records."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import stat

@@ -1,7 +1,5 @@
 """Finding the records in a stretch of bytes, and reading a field of many records at once."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The slices of `perf record`: each sample's period, or the counts that it read from a group."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -103,7 +101,7 @@ class SampledSlices:
     def _qualified(self, block: Slices) -> Slices:
         flags, enabled = block.flags.copy(), block.enabled_ns.copy()
         firsts = run_starts(block.channel).tolist()
-        for rows in map(slice, firsts, [*firsts[1:], len(block)]):
+        for rows in map(slice, firsts, [*firsts[1:], len(block)], strict=False):
             keys = self._layout.channels[block.channel[rows.start]]
             flags[rows] = self._survey.flags(
                 int(keys.get("cpu", -1)), block.start_ns[rows], block.end_ns[rows]

@@ -1,7 +1,5 @@
 """Decoding SAMPLE records into columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A perf.data file as a source of slices, whichever kind of counts it holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 

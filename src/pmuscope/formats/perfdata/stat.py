@@ -1,7 +1,5 @@
 """The slices of `perf stat record`: running counts for each CPU and thread, in rounds that give the time."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

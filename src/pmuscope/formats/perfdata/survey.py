@@ -1,7 +1,5 @@
 """What a first pass over a file learns: its samples' span of time, its losses, and the names of its tasks."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from pmuscope.formats.perfdata import constants as perf

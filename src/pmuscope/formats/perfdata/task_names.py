@@ -1,7 +1,5 @@
 """What each thread was called at each moment."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from pmuscope.formats.perfdata.records import Records

@@ -1,7 +1,5 @@
 """Writing an AUX capture as it happens, in a form that perf 6.1 opens."""
 
-from __future__ import annotations
-
 import fcntl
 import io
 import mmap

@@ -1,7 +1,5 @@
 """From a GPU's wrapping timestamps to the CPU's clock."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 
 import numpy as np

@@ -1,10 +1,8 @@
 """What `oa/…/` means to `list`, `plan`, `stat` and `record`."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pmuscope.errors import AccessError, EventError, suggestion
 from pmuscope.gpu.intel.metric_sets import HOW_TO_ADD, MetricSet, catalog_sets, chipsets, unit_of
@@ -15,9 +13,7 @@ from pmuscope.linux.drm import Card, intel_cards
 from pmuscope.linux.sysfs import Sysfs
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.recording.layout import Health, Layout
-
-if TYPE_CHECKING:
-    from pmuscope.capture.request import Request
+lazy from pmuscope.capture.request import Request
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """Translating Intel's postfix equations into formulas."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable, Mapping

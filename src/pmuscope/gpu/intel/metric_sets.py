@@ -1,7 +1,5 @@
 """Intel's metric-set XML: keeping it in the catalog, and making a set's events, metrics and registers."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -1,7 +1,5 @@
 """What differs between Intel's GPUs, and the variables that their metric equations ask for."""
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Mapping

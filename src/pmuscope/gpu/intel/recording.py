@@ -1,7 +1,5 @@
 """Files written by Intel's i915-perf-recorder and xe-perf-recorder."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterator

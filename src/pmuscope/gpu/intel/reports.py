@@ -1,7 +1,5 @@
 """The layouts of OA reports, the records that carry them, and the differences between adjacent reports."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from pmuscope.errors import FormatError
 from pmuscope.recording.slices import Ints
 
-Words = NDArray[np.uint32]
+type Words = NDArray[np.uint32]
 
 RECORD_HEADER = struct.Struct("<I2xH")  # type, and size with this header
 SAMPLE, REPORT_LOST, BUFFER_LOST = 1, 2, 3

@@ -1,7 +1,5 @@
 """Each pair of adjacent OA reports becomes a slice. Recordings and live streams both come through here."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

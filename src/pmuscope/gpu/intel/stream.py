@@ -1,7 +1,5 @@
 """Live periodic capture from an OA unit."""
 
-from __future__ import annotations
-
 import errno
 import time
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """A chip's metrics and the passes that they need. All of this works without a GPU."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property

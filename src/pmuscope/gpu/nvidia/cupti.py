@@ -1,7 +1,5 @@
 """Loading and calling CUPTI and the CUDA driver. Tests that fake a GPU replace `library` and `driver`."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.metadata
 import time

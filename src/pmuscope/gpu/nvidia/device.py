@@ -1,11 +1,9 @@
 """What `cuda/…/` means to `list`, `plan`, `stat`, `record` and Counters."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pmuscope.errors import AccessError, EventError
 from pmuscope.gpu.names import chooser, matching, names_by_pmu, names_gpu, row, split_name
@@ -15,9 +13,7 @@ from pmuscope.gpu.nvidia.ranges import RangeProfiler
 from pmuscope.gpu.nvidia.sampling import SamplingEngine, SamplingPlan
 from pmuscope.plan.planner import DEFAULT_SLICE_NS
 from pmuscope.recording.layout import EventInfo, Health, Layout
-
-if TYPE_CHECKING:
-    from pmuscope.capture.request import Request
+lazy from pmuscope.capture.request import Request
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """CUPTI's range profiler for regions. Each execution of a region is one pass, so nothing is replayed."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence

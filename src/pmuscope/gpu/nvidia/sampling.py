@@ -1,7 +1,5 @@
 """PM sampling: the GPU reads one set of its counters at a fixed period, and sets take turns."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
