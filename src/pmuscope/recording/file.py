@@ -21,6 +21,7 @@ from pmuscope.recording.slices import Slices
 
 FORMAT_VERSION = 1
 _KEY = b"pmuscope"
+_LARGEST_REAL = 1e100
 _FURTHEST_OUTSIDE_NS = 600 * SECOND  # of the run; a device's clock may be a little off
 _MOST_VALUES = 1 << 28  # in a block with silent events, whose size the file's own does not bound
 # Times are stored as differences, most of which are 0 or nearly constant and so compress to almost nothing.
@@ -142,6 +143,8 @@ class Recording:
             if channel.min() < 0 or channel.max() >= len(self.layout.channels):
                 raise ValueError("a slice has no channel")
             self._refuse_absurd(end - span, end)
+            if len(reals) and (abs(reals[np.isfinite(reals)]) > _LARGEST_REAL).any():
+                raise ValueError("a value is too large to have been measured")
             # The kernel's times can step back. Counts are cumulative, so such a slice is kept, with no duration.
             if min(column.min() for column in (span, running, unobserved, gap_at, gap)) < 0:
                 span, running, gap_at, gap = (np.maximum(one, 0) for one in (span, running, gap_at, gap))
