@@ -121,9 +121,8 @@ class RepeatedSummary(Summary):
                 rows_of[cell].append(row)
         cells = sorted(rows_of, key=lambda cell: (cell[0], key_order(cell[1])))
         expected = 1 if "run" in keys else len(runs)
-        if "comm" in keys and {"run", "thread", "pid"}.isdisjoint(
-            keys
-        ):  # a program that did not run counted 0
+        # A program that did not run counted 0.
+        if "comm" in keys and {"run", "thread", "pid"}.isdisjoint(keys):
             for (index, _), rows in rows_of.items():
                 if self._layout.is_count(index) and rows[0]["value"] is not None:
                     rows += [rows[0] | {"value": 0.0, "low": 0.0, "high": 0.0}] * (expected - len(rows))

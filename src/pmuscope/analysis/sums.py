@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pmuscope.analysis.estimate import Estimated, EvenTurns, Fill, grown
 from pmuscope.analysis.grouping import IGNORED, Grouping
+from pmuscope.analysis.speedups import speedups
 from pmuscope.recording.layout import Layout
 from pmuscope.recording.slices import Flag, Floats, Ints, run_starts
 
@@ -28,8 +29,6 @@ _PER_CHANNEL = (
     "last",
 )
 _FACTORS = ("speedup", "slowdown")
-_CLUSTERING = 0.2  # a turn tends to end among its own set's hits, because the program is slow there
-_SATURATED = 2  # time in traps, over the program's own
 
 
 class Sums:
@@ -93,7 +92,7 @@ class Sums:
     def parts(self, wanted: range, is_used: NDArray[np.bool_]) -> dict[str, Any]:
         """Flat columns with an entry for each wanted event, numbered from 0, on each of its used channels."""
         columns: dict[str, list[Any]] = defaultdict(list)
-        speedups = self._speedups()
+        factors = speedups(self.layout, self._sets)
         for events, sums in self._sets.items():
             rows = [row for row, event in enumerate(events) if event in wanted]
             if not rows:
@@ -101,7 +100,7 @@ class Sums:
             channels = np.flatnonzero(sums["slices"])
             channels = channels[is_used[channels]]
             columns["key"].append((np.take(events, np.c_[rows]) - wanted.start << 32 | channels).ravel())
-            for name, array in (sums | dict(zip(_FACTORS, speedups[events], strict=True))).items():
+            for name, array in (sums | dict(zip(_FACTORS, factors[events], strict=True))).items():
                 own = array[np.c_[rows], channels] if name in _PER_EVENT else array[channels]
                 columns[name].append(np.broadcast_to(own, (len(rows), len(channels))).ravel())
         keys, entry = np.unique(np.concatenate([np.zeros(0, np.int64), *columns["key"]]), return_inverse=True)
@@ -116,46 +115,6 @@ class Sums:
             )
             parts[name] = reduce_at(combine, entry, np.concatenate([np.zeros(0), *columns[name]]), len(keys))
         return parts
-
-    def _speedups(self) -> dict[tuple[int, ...], Floats]:
-        """For each set and channel, how many times faster, and slower, the program may have run between its turns.
-
-        Counting a tracepoint or watchpoint holds the program up, so it is slower while its busy events are watched.
-        """
-        size = max((len(sums["slices"]) for sums in self._sets.values()), default=0)
-        rotated = [
-            events
-            for events, sums in self._sets.items()
-            if any(self.layout.events[event].hit_cost_ns for event in events)
-            and (sums["running"] < sums["enabled"]).any()
-        ]
-        held_up, running = np.zeros((2, len(rotated), size))
-        for row, events in enumerate(rotated):
-            sums = self._sets[events]
-            costs_ns = np.array([self.layout.events[event].hit_cost_ns for event in events], float)
-            held_up[row, : len(sums["slices"])] = costs_ns @ sums["count"]
-            running[row, : len(sums["slices"])] = sums["running"]
-        with np.errstate(all="ignore"):
-            own = np.nan_to_num(held_up / running)
-            others = np.nan_to_num((held_up.sum(axis=0) - held_up) / (running.sum(axis=0) - running))
-            excess = np.maximum(own - others, 0)
-            # If traps could explain a set's whole time, the program may run any number of times faster. They are
-            # also taken out of the times, at a cost that may be too high, so there the error can go either way.
-            traps = [keys.get("pmu") == "breakpoint" for keys in self.layout.channels[:size]]
-            is_trapped = np.pad(np.array(traps, bool), (0, size - len(traps)))
-            either_way = np.where(own > others, 1 / np.maximum(1 - excess, 0), 1 + others - own)
-            faster = np.where(is_trapped, either_way, 1 + excess + excess**2)
-            slower = np.where(is_trapped, either_way, 1 + np.maximum(others - own, 0))
-        # A program that does little but trap shows the same rate of hits whatever its true one.
-        both = (
-            np.stack([faster, slower], axis=1)
-            + (_CLUSTERING * own + np.maximum(own - _SATURATED, 0))[:, None]
-        )
-        ratios = dict(zip(rotated, both, strict=True))
-        return {
-            events: ratios.get(events, np.ones((2, size)))[:, : len(sums["slices"])]
-            for events, sums in self._sets.items()
-        }
 
 
 def _add_even_turns(sums: dict[str, Floats], turns: EvenTurns, channels: Ints) -> None:

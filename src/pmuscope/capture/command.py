@@ -36,9 +36,8 @@ class Command:
         self.status: int | None = None  # as a shell gives it
         environment = _own_environment()
         is_main = threading.current_thread() is threading.main_thread()
-        if (
-            is_main and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
-        ):  # or the exit status is thrown away
+        # With SIGCHLD ignored, the exit status would be thrown away.
+        if is_main and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         gate, self._go = os.pipe()
         self._failure, report = os.pipe()

@@ -37,9 +37,8 @@ def measure_trap_ns() -> int:
 
 def unallowed_hit_ns(event: Event, trap_ns: int) -> int:
     """The part of a hit's cost that scaling does not allow for, and that the interval therefore must."""
-    if (
-        not event.encodings or event.unit == "ns" or ":sched_stat_" in event.name
-    ):  # these count time, not hits
+    # These count time, not hits.
+    if not event.encodings or event.unit == "ns" or ":sched_stat_" in event.name:
         return 0
     costs_ns = {abi.TYPE_SOFTWARE: _SOFTWARE_HIT_NS, abi.TYPE_TRACEPOINT: _SOFTWARE_HIT_NS}
     return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns * 3 // 4}).get(event.encodings[0].type, 0)

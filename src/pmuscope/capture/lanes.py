@@ -200,9 +200,8 @@ class SteadyLane(Lane):
         running = np.diff(readings[..., RUNNING], axis=0)
         unobserved = np.diff(self._unobserved_so_far(readings, exposure), axis=0)
         self._lost_ns += int(unobserved[:, ~self._disturbed].sum())
-        if (
-            self.rotation.pmu.is_uncore
-        ):  # while the kernel moves a unit's events, even their enabled time stops
+        # While the kernel moves a unit's events, even their enabled time stops.
+        if self.rotation.pmu.is_uncore:
             missing = np.diff(wall, axis=0) - running
             unobserved = np.where(self._disturbed & (missing > MS), missing, unobserved)
         self._planned_ns += int(running.sum() + unobserved.sum())
@@ -329,9 +328,8 @@ class RotatingLane(Lane):
     def _add_up_turns(self, running: Ints, times: Ints) -> None:
         """Put each tick's exposure into `times`: the turns so far, and the part of each switch that the program ran."""
         turn_ns, switch_ns = times[1:, :, 1] - times[:-1, :, 2], times[1:, :, 2] - times[1:, :, 1]
-        if (
-            self.rotation.pmu.is_breakpoint
-        ):  # each register is off for about half of its own part of the switch
+        # Each register is off for about half of its own part of the switch.
+        if self.rotation.pmu.is_breakpoint:
             free_ns = switch_ns / (2 * len(self.stations[0].rotor.groups))
         else:
             free_ns = switch_ns - self._stopped_share * np.minimum(switch_ns, _INTERRUPTED_NS)

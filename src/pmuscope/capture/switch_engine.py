@@ -79,15 +79,11 @@ class SwitchEngine:
     def _review_slice(self) -> None:
         """Each read and switch visits every thread, so the cost changes as the target starts and ends threads."""
         costs_ns, self._costs_ns = sorted(self._costs_ns), []
-        least_ns, usual_ns = (
-            costs_ns[0],
-            costs_ns[_TICKS_PER_REVIEW // 3],
-        )  # low enough to leave out preemptions
+        least_ns, usual_ns = costs_ns[0], costs_ns[_TICKS_PER_REVIEW // 3]  # too low to hold a preemption
         allowed_ns = self._plan.slice_ns * _MOST_BUSY
         self._reviews_over = self._reviews_over + 1 if usual_ns > allowed_ns else 0
-        if (
-            least_ns > _FAR_OVER * allowed_ns
-        ):  # many threads make every tick dear, and a busy machine only some
+        # Many threads make every tick dear, and a busy machine only some.
+        if least_ns > _FAR_OVER * allowed_ns:
             wanted_ns = int((least_ns - allowed_ns) / _CROWDED_BUSY)
         elif self._reviews_over >= _PATIENT_REVIEWS:
             wanted_ns = int(usual_ns / _MOST_BUSY)

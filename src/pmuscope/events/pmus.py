@@ -140,9 +140,8 @@ class Pmu:
 
 
 def _cpu_list(sysfs: Sysfs, pmu: str, file: str) -> tuple[int, ...] | None:
-    if file == "cpumask" and pmu.startswith(
-        "amdgpu_"
-    ):  # it has none, and every CPU would read the same counter
+    # amdgpu has no cpumask, and every CPU would read the same counter.
+    if file == "cpumask" and pmu.startswith("amdgpu_"):
         return sysfs.online_cpus()[:1]
     return sysfs.cpus(PMU_DIRECTORY, pmu, file)
 

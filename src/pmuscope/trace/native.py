@@ -15,13 +15,8 @@ from pmuscope.files import cache_directory
 from pmuscope.trace.elf import INSTALL_EXTRA
 
 ENTRY_POINTS = ("on_element", "read_code", "begin_block")
-_SOURCES = (
-    "callbacks.py",
-    "code.py",
-    "native.py",
-    "opencsd.py",
-    "state.py",
-)  # what the machine code depends on
+# What the machine code depends on.
+_SOURCES = ("callbacks.py", "code.py", "native.py", "opencsd.py", "state.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _WRITABLE_BY_OTHERS = 0o022
 _SHARING = stat.S_IWOTH | stat.S_ISVTX

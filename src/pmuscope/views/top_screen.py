@@ -107,7 +107,6 @@ def _draw(window: curses.window, view: View) -> None:
         shown = (
             text.ljust(width * bool(role))[:width].encode(window.encoding, "replace").decode(window.encoding)
         )
-        window.insstr(
-            number, 0, shown, _ROLES[role]
-        )  # unlike addstr, it neither wraps nor fails in the last cell
+        # Unlike addstr, it neither wraps nor fails in the last cell.
+        window.insstr(number, 0, shown, _ROLES[role])
     window.refresh()

@@ -122,9 +122,8 @@ class Capture(contextlib.ExitStack):
                 self._announced.append((size, flags, time_ns))
         self._unclaimed += self._aux.drain()[1]
         chunks = []
-        while self._announced and self._announced[0][0] <= len(
-            self._unclaimed
-        ):  # a record precedes its bytes
+        # A record precedes its bytes.
+        while self._announced and self._announced[0][0] <= len(self._unclaimed):
             size, flags, time_ns = self._announced.popleft()
             chunks.append(Chunk(bytes(self._unclaimed[:size]), time_ns, bool(flags & abi.AUX_FLAG_TRUNCATED)))
             del self._unclaimed[:size]

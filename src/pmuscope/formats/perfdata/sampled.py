@@ -106,9 +106,8 @@ class SampledSlices:
             flags[rows] = self._survey.flags(
                 int(keys.get("cpu", -1)), block.start_ns[rows], block.end_ns[rows]
             )
-            if (
-                "cpu" in keys and "thread" in keys
-            ):  # its enabled time includes what the task ran on other CPUs
+            # Its enabled time includes what the task ran on other CPUs.
+            if "cpu" in keys and "thread" in keys:
                 enabled[rows] = block.running_ns[rows]
         return replace(block, flags=flags, enabled_ns=enabled)
 

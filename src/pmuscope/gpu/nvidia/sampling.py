@@ -149,9 +149,8 @@ class Sampler(contextlib.ExitStack):
         """Turn what the GPU has buffered into slices. Returns whether its buffer overflowed."""
         image = {"pCounterDataImage": self._data, "counterDataImageSize": len(self._data)}
         overflowed, more = False, True
-        deadline_ns = (
-            monotonic_ns() + 5 * self._plan.turn_ns
-        )  # samples may come faster than they are worked out
+        # Samples may come faster than they are worked out.
+        deadline_ns = monotonic_ns() + 5 * self._plan.turn_ns
         while more and (not self._is_running or monotonic_ns() < deadline_ns):
             try:
                 answer = call("PmSamplingDecodeData", pPmSamplingObject=self._handle, **image)
