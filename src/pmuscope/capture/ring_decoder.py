@@ -66,6 +66,7 @@ class StreamSet:
     period_ns: int
     follows_wall_time: bool  # false for cgroups, which are counted only while they run
     witness_leads: bool
+    disturbed_until_ns: int = 0  # slices that begin before this are left unobserved
 
     def __post_init__(self) -> None:
         self.events = len(self.outlet.levels)
@@ -113,9 +114,8 @@ class RingDecoder:
         ids = sorted(self._ids)
         known = np.array([self._ids[event_id] for event_id in ids]).T
         timer = np.searchsorted(ids, words[starts[samples] + ID])
-        order = np.argsort(
-            known[0].astype(self._stream_type)[timer], kind="stable"
-        )  # small types sort by radix
+        # Small types sort by radix.
+        order = np.argsort(known[0].astype(self._stream_type)[timer], kind="stable")
         samples, known = samples[order], known.take(timer[order], axis=1)
         starts, stream = starts[samples], known[0]
         for event_id in self._retired:
@@ -174,6 +174,9 @@ class RingDecoder:
         if stopped.any():
             stopped &= scheduled - witnessed > np.where(throttled, 20 * US, 5 * MS + scheduled // 500)
             running = np.where(stopped, np.maximum(witnessed, 0), scheduled)
+        if stream_set.disturbed_until_ns:
+            sound = end - span >= stream_set.disturbed_until_ns
+            running, values = running * sound, values * sound
 
         self._account(stream_set, enabled, scheduled, is_reading)
         # A throttle begins at a sample. Under rotation the timer pauses with its group, somewhere inside.

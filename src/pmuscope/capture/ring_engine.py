@@ -46,6 +46,7 @@ class _Stream:
     leader_id: int
     timer: Timer | None = None
     origin_ns: int = 0  # when its enabled time was 0
+    running_before_ns: int = 0  # its running time when the run began
     has_ended: bool = False
 
 
@@ -168,10 +169,20 @@ class RingEngine:
             before_ns = monotonic_ns()
             stream.group.enable()
             enabled_ns = (before_ns + monotonic_ns()) // 2
-            stream.origin_ns = enabled_ns - times_of(reading)[0]
+            enabled_before_ns, stream.running_before_ns = times_of(reading)
+            stream.origin_ns = enabled_ns - enabled_before_ns
             self._log(stream, reading, before_ns)
+        self._mark_disturbed(monotonic_ns())
         self._report_timing()
         self.due_ns = monotonic_ns() + self._nap_ns
+
+    def _mark_disturbed(self, until_ns: int) -> None:
+        """Enabling a group halts the PMU for a moment, so a set that ran while the rest were enabled counted short."""
+        for rotation, stream_sets in self._sets_of:
+            for stream_set in stream_sets if rotation.rotates else ():
+                stream = self._streams[stream_set.first_stream]
+                if times_of(stream.group.read())[1] > stream.running_before_ns:
+                    stream_set.disturbed_until_ns = until_ns
 
     def _log(self, stream: _Stream, reading: bytes, time_ns: int) -> None:
         self._decoder.add(
