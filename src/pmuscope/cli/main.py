@@ -37,6 +37,7 @@ def build_parser(loaded: list[str]) -> argparse.ArgumentParser:
         prog="pmuscope",
         description="Watch hundreds of performance counters, every millisecond, with error bars.",
         epilog="Start with: pmuscope stat -- COMMAND",
+        color=False,  # loading argparse's themes takes as long as starting Python
     )
     parser.add_argument("--version", action="version", version=f"pmuscope {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
