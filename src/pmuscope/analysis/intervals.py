@@ -21,7 +21,7 @@ def interval(estimate: Floats, variance: Floats, burst: Floats | float = 0.0) ->
 def _gamma_quantile(mean: Floats, variance: Floats, z: float) -> Floats:
     """Wilson and Hilferty's approximation, which holds until the deviation is about 1.5 times the mean."""
     with np.errstate(all="ignore"):
-        spread = np.nan_to_num(variance / (9 * mean**2), posinf=1e9)
-        cubic = mean * np.maximum(1 - spread + z * np.sqrt(spread), 0) ** 3
-        quantile: Floats = np.where((spread > 0.25) & (z > 0), mean + 3 * np.sqrt(variance), cubic)
-    return quantile
+        spread = np.minimum(np.fmax(variance / (9 * mean**2), 0), 1e9)  # 0/0 becomes 0
+        root = np.maximum(1 - spread + z * np.sqrt(spread), 0)
+        cubic: Floats = mean * root * root * root  # several times quicker than a power
+        return np.where(spread > 0.25, mean + 3 * np.sqrt(variance), cubic) if z > 0 else cubic

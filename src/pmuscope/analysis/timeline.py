@@ -261,20 +261,20 @@ class Timeline:
         source = crossing.repeat(edges)
         step = np.arange(len(source)) - (np.cumsum(edges) - edges).repeat(edges) + 1
         beyond = (end[source] - (first[source] + step) * self.width_ns) / (end - start)[source]
-        runs = run_starts(home)
-        targets = np.concatenate([home[runs], home[source] + step, home[source] + step - 1])
-        order = np.argsort(targets, kind="stable")
-        merged = run_starts(targets[order])
-        flat, row = cells.reshape(len(cells), -1), 0
+        runs, entered = run_starts(home), home[source] + step
+        flat, first_row = cells.reshape(-1), 0
         for amount in amounts:
-            moved = amount[:, source] * beyond
-            if amount.dtype.kind == "i":  # whole counts stay whole
-                np.rint(moved, out=moved)
-            changes = np.concatenate([np.add.reduceat(amount, runs, axis=1), moved, -moved], axis=1)
-            flat[row : row + len(amount), targets[order[merged]]] += np.add.reduceat(
-                changes[:, order], merged, axis=1
-            )
-            row += len(amount)
+            fired = np.flatnonzero(amount.any(axis=1))
+            rows = np.c_[first_row + fired] * cells[0].size
+            first_row += len(amount)
+            amount = amount if len(fired) == len(amount) else amount[fired]
+            moved = _beyond_edges(amount, source, beyond).ravel()
+            # `at` is quick only with one index, and values that need no casting.
+            began = np.add.reduceat(amount, runs, axis=1).astype(float)
+            np.add.at(flat, (rows + home[runs]).ravel(), began.ravel())
+            targets = (rows + entered).ravel()
+            np.add.at(flat, targets, moved)
+            np.subtract.at(flat, np.subtract(targets, 1, out=targets), moved)
 
     def _room(self, track: _Track, rows: int, buckets: int) -> Floats:
         self.refuse_too_many(buckets)
@@ -362,11 +362,16 @@ class Timeline:
         )
 
 
-def _between_edges(amounts: NDArray[Any], crossing: Ints, beyond: Floats) -> Floats:
-    """Each row's amount between one edge and the next, given the slice at each edge and its share beyond it."""
-    moved = amounts.take(crossing, axis=1) * beyond
+def _beyond_edges(amounts: NDArray[Any], crossing: Ints, beyond: Floats) -> Floats:
+    moved: Floats = amounts.take(crossing, axis=1) * beyond
     if amounts.dtype.kind == "i":  # whole counts stay whole
         np.rint(moved, out=moved)
+    return moved
+
+
+def _between_edges(amounts: NDArray[Any], crossing: Ints, beyond: Floats) -> Floats:
+    """Each row's amount between one edge and the next, given the slice at each edge and its share beyond it."""
+    moved = _beyond_edges(amounts, crossing, beyond)
     running = amounts.cumsum(axis=1)
     before = np.zeros((len(amounts), len(crossing) + 2))
     np.subtract(running.take(crossing, axis=1), moved, out=before[:, 1:-1])
