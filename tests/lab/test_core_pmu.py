@@ -1,6 +1,7 @@
 """Rotation on the real arm_pmu driver. A cycle counter here counts one for each nanosecond."""
 
 import math
+import operator
 import time
 from statistics import mean, median
 
@@ -51,6 +52,14 @@ def test_240_cycle_counters_take_turns_on_seven(cycles):
     assert recorded.plan["engine"] == cycles.parameters["engine"]
     assert max(cycle_errors(recorded, counters_free=COUNTERS)) < WORST_ERROR
     assert "Someone else" not in recorded.notes
+
+
+def test_no_set_pays_for_starting_the_others(cycles):
+    """That would be most of a millisecond, for the set that is on first. A switch costs a tenth of it."""
+    slices = Recorded(cycles).run.slices().to_pydict()
+    missed = map(operator.sub, slices["running_ns"], slices["count"], strict=True)
+    assert max(missed) < 300_000
+    assert min(slices["count"]) >= 0
 
 
 @scenario(kernels=BOTH_KERNELS)

@@ -66,7 +66,6 @@ class StreamSet:
     period_ns: int
     follows_wall_time: bool  # false for cgroups, which are counted only while they run
     witness_leads: bool
-    disturbed_until_ns: int = 0  # slices that begin before this are left unobserved
 
     def __post_init__(self) -> None:
         self.events = len(self.outlet.levels)
@@ -88,6 +87,7 @@ class RingDecoder:
         self._stream_type = np.min_scalar_type(len(self._witness_words))
         self._ids: dict[int, tuple[int, int, int]] = {}
         self._retired: list[int] = []
+        self._skipped_until_ns = np.zeros(len(self._witness_words), np.int64)
         self._slices_due = 0.0
 
     def register(self, event_id: int, stream: int, base_times: tuple[int, int] = (0, 0)) -> None:
@@ -97,12 +97,16 @@ class RingDecoder:
         """Forget an id once the records already drained, and those of the next drain, are decoded."""
         self._retired.append(event_id)
 
+    def skip_samples(self, stream: int, until_ns: int) -> None:
+        """Ignore what a stream's timer wrote up to this time. It must be in the ring by the next drain."""
+        self._skipped_until_ns[stream] = until_ns
+
     def add(self, ring: int, records: bytes) -> None:
         self._drained[ring].append(records)
 
     def decode(self) -> list[Slices]:
         drained, self._drained = self._drained, [[] for _ in self._drained]
-        words = np.frombuffer(b"".join(records for ring in drained for records in ring), np.int64)
+        words = np.frombuffer(b"".join(*ring for ring in drained), np.int64)
         if not len(words):
             return []
         starts = record_starts(words)
@@ -116,6 +120,10 @@ class RingDecoder:
         timer = np.searchsorted(ids, words[starts[samples] + ID])
         # Small types sort by radix.
         order = np.argsort(known[0].astype(self._stream_type)[timer], kind="stable")
+        if self._skipped_until_ns.any():
+            at, until_ns = starts[samples[order]], self._skipped_until_ns[known[0][timer[order]]]
+            order = order[(words[at + TIME] > until_ns) | (words[at + TID] == _OWN_READING)]
+            self._skipped_until_ns[:] = 0
         samples, known = samples[order], known.take(timer[order], axis=1)
         starts, stream = starts[samples], known[0]
         for event_id in self._retired:
@@ -165,7 +173,9 @@ class RingDecoder:
         end = heads[_TIME] + span - deltas[_TIME]
         # The kernel's clock for a cgroup sometimes runs away, to hundreds of times the time that passed.
         enabled = span if stream_set.follows_wall_time else np.clip(deltas[_ENABLED], 0, span)
-        scheduled = np.minimum(np.maximum(enabled - (deltas[_ENABLED] - deltas[_RUNNING]), 0), enabled)
+        # Linux 6.1 stops both times while it reschedules. A group that took turns was off for nearly all of that.
+        took_turns = deltas[_ENABLED] > deltas[_RUNNING]
+        scheduled = np.where(took_turns, np.minimum(np.maximum(deltas[_RUNNING], 0), enabled), enabled)
         # The witness is a clock that stops when the group is throttled, which running time does not show. It is
         # trusted only where that may have happened: a reading can be delayed by more than a short throttle.
         witnessed = deltas[_WITNESS]
@@ -174,9 +184,6 @@ class RingDecoder:
         if stopped.any():
             stopped &= scheduled - witnessed > np.where(throttled, 20 * US, 5 * MS + scheduled // 500)
             running = np.where(stopped, np.maximum(witnessed, 0), scheduled)
-        if stream_set.disturbed_until_ns:
-            sound = end - span >= stream_set.disturbed_until_ns
-            running, values = running * sound, values * sound
 
         self._account(stream_set, enabled, scheduled, is_reading)
         # A throttle begins at a sample. Under rotation the timer pauses with its group, somewhere inside.

@@ -1,5 +1,7 @@
 """The ring engine: a kernel timer on each CPU writes whole groups into that CPU's ring."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 from collections.abc import Sequence
@@ -9,7 +11,7 @@ from time import monotonic_ns
 import numpy as np
 
 from pmuscope.capture.engine import NEVER, Outlet, note_contention, round_up_slice
-from pmuscope.capture.groups import DUMMY, Group, OpenError, open_event, times_of
+from pmuscope.capture.groups import DUMMY, RUNNING, Group, OpenError, open_event, times_of
 from pmuscope.capture.hotplug import Departures
 from pmuscope.capture.ring_decoder import (
     COUNTS,
@@ -44,9 +46,9 @@ class _Stream:
     ring: int
     stream_set: StreamSet
     leader_id: int
+    rotates: bool
     timer: Timer | None = None
     origin_ns: int = 0  # when its enabled time was 0
-    running_before_ns: int = 0  # its running time when the run began
     has_ended: bool = False
 
 
@@ -90,8 +92,9 @@ class RingEngine:
             for place, ring in zip(rotation.places, rings, strict=True):
                 group = Group(fields, place, names, pinned=rotation.pinned)
                 self._resources.callback(group.close)
+                leader_id = syscalls.event_id(group.fd)
                 self._streams.append(
-                    _Stream(len(self._streams), group, ring, stream_set, syscalls.event_id(group.fd))
+                    _Stream(len(self._streams), group, ring, stream_set, leader_id, rotation.rotates)
                 )
 
     def _affordable_slice(self, wanted_ns: int) -> int:
@@ -164,25 +167,22 @@ class RingEngine:
             stream.timer = None
 
     def start(self) -> None:
+        openings = []
         for stream in self._streams:
             reading = stream.group.read()
             before_ns = monotonic_ns()
             stream.group.enable()
             enabled_ns = (before_ns + monotonic_ns()) // 2
-            enabled_before_ns, stream.running_before_ns = times_of(reading)
-            stream.origin_ns = enabled_ns - enabled_before_ns
+            stream.origin_ns = enabled_ns - times_of(reading)[0]
+            openings.append((stream, reading, before_ns))
+        for stream, reading, before_ns in openings:
+            if stream.rotates:
+                # Each enable halts the PMU, so what ran meanwhile counted short. Only its enabled time is kept.
+                reading = reading[: 8 * RUNNING] + stream.group.read()[8 * RUNNING :]
+                self._decoder.skip_samples(stream.number, monotonic_ns())
             self._log(stream, reading, before_ns)
-        self._mark_disturbed(monotonic_ns())
         self._report_timing()
         self.due_ns = monotonic_ns() + self._nap_ns
-
-    def _mark_disturbed(self, until_ns: int) -> None:
-        """Enabling a group halts the PMU for a moment, so a set that ran while the rest were enabled counted short."""
-        for rotation, stream_sets in self._sets_of:
-            for stream_set in stream_sets if rotation.rotates else ():
-                stream = self._streams[stream_set.first_stream]
-                if times_of(stream.group.read())[1] > stream.running_before_ns:
-                    stream_set.disturbed_until_ns = until_ns
 
     def _log(self, stream: _Stream, reading: bytes, time_ns: int) -> None:
         self._decoder.add(
