@@ -21,6 +21,10 @@ COUNTS = {
 }
 
 
+def fill_up_early():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+
 @pytest.fixture
 def recording(tmp_path):
     return write_counts(tmp_path / "run.pmu", COUNTS, metrics=[MetricInfo("ipc", "instructions / cycles")])
@@ -123,9 +127,16 @@ def test_another_recording_is_not_overwritten(recording, tmp_path):
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.pftrace"])
 def test_an_export_that_fails_leaves_no_file(recording, tmp_path, name):
-    def fill_up_early():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
     done = pmuscope("export", recording, "-o", tmp_path / name, status=2, preexec_fn=fill_up_early)
     assert "File too large" in done.stderr
     assert os.listdir(tmp_path) == ["run.pmu"]
+
+
+def test_only_a_whole_export_replaces_an_earlier_one(recording, tmp_path):
+    path = tmp_path / "out.csv"
+    path.write_text("earlier")
+    pmuscope("export", recording, "-o", path, status=2, preexec_fn=fill_up_early)
+    assert path.read_text() == "earlier"
+    pmuscope("export", recording, "-o", path)
+    assert "cycles" in path.read_text()
+    assert sorted(os.listdir(tmp_path)) == ["out.csv", "run.pmu"]

@@ -126,16 +126,21 @@ def _write_tables(
 
 @contextlib.contextmanager
 def _created(path: str, kind: str) -> Iterator[BinaryIO]:
-    """A file whose suffix is that of `kind` is replaced. Any other is kept as PATH.old."""
+    """A file whose suffix is that of `kind` is replaced, once the new one is whole. Any other is kept as PATH.old."""
     if path == "-":
         yield sys.stdout.buffer
         return
-    raw = create_keeping(path, force=_KINDS.get(os.path.splitext(path)[1].lower()) == kind)
-    is_new = stat.S_ISREG(os.lstat(path).st_mode)  # and no device, pipe or descriptor
+    replaces = _KINDS.get(os.path.splitext(path)[1].lower()) == kind
+    is_staged = replaces and os.path.isfile(path) and not os.path.islink(path)
+    written = f"{path}.{os.getpid()}.part" if is_staged else path
+    raw = create_keeping(written, force=replaces)
+    is_new = stat.S_ISREG(os.lstat(written).st_mode)  # and no device, pipe or descriptor
     try:
         with io.BufferedWriter(raw, 1 << 16) as file:
             yield file
+        if is_staged:
+            os.replace(written, path)
     except BaseException:
         if is_new:
-            os.unlink(path)  # half an export opens as if it were whole
+            os.unlink(written)  # half an export opens as if it were whole
         raise
