@@ -103,6 +103,13 @@ def test_a_compression_bomb_is_not_unpacked(saved):
     assert not run.health.complete and "more than 2,000 times" in run.health.notes[0]
 
 
+def test_a_python_without_zstd_says_so(saved):
+    program = "import sys; sys.modules['_zstd'] = None; import pmuscope.__main__"
+    command = [sys.executable, "-c", program, "report", saved(compressed(two_events(), 81, 100).stored())]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "built without zstd" in done.stderr
+
+
 @pytest.mark.parametrize("piece_bytes", [1, 333])
 def test_a_compressed_stream_may_have_several_frames(piece_bytes, saved):
     whole = pmuscope.read_samples(saved(two_events(50).stored()))

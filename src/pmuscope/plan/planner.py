@@ -1,5 +1,6 @@
 """From events and places to a plan: sets for each PMU, and an engine for each rotation."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -147,8 +148,7 @@ class _Packer:
                 yield from self._pack(pmu, atoms)
         # Software events always fit, so one group keeps every {group} simultaneous for the cost of one read.
         always_on.sort(key=lambda member: member.event)
-        for start in range(0, len(always_on), _LARGEST_GROUP):
-            chunk = tuple(always_on[start : start + _LARGEST_GROUP])
+        for chunk in itertools.batched(always_on, _LARGEST_GROUP, strict=False):
             yield Rotation(chunk[0].encoding.pmu, (chunk,), self.places_of(chunk[0].encoding.pmu))
 
     def _atoms_by_pmu(self) -> dict[Pmu, list[Atom]]:

@@ -57,7 +57,7 @@ def decode(
     opencsd.library()
     native.callbacks()
     code, counts, sizes = trace.map_code(), Counts(), trace.split.blocks["size"]
-    jobs = jobs or len(os.sched_getaffinity(0))
+    jobs = jobs or os.process_cpu_count() or 1
     # Large jobs cost less to hand out, and small ones at the end let all processes finish together.
     waiting = deque(_cut(sizes, range(len(sizes)), lambda left: min(left // (3 * jobs), _LARGEST_JOB_BYTES)))
     busy: dict[object, _Child] = {}

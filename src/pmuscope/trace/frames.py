@@ -52,7 +52,8 @@ class Frames:
         self._starts = np.append(0, np.insert(id_at + is_late + 1, slots, after_barrier * _PAYLOAD_BYTES))
         ends = np.insert(id_at + is_late, slots, breaks * _PAYLOAD_BYTES)
         self._sizes = np.append(ends, len(self._frames) * _PAYLOAD_BYTES) - self._starts
-        ids = np.append(open_id, np.insert(self._frames[frame, 2 * pair] >> 1, slots, UNKNOWN_ID))
+        ids = np.insert(self._frames[frame, 2 * pair] >> 1, slots, UNKNOWN_ID)
+        ids = np.append(np.int64(open_id), ids)
         self.open_id = int(ids[-1])
         segments = np.cumsum(np.append(0, np.insert(np.zeros_like(id_at), slots, 1)))
 

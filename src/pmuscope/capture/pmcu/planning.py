@@ -1,5 +1,6 @@
 """What `--engine pmcu` will count, where, and in which sets."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -122,7 +123,7 @@ class Work:
             )
         sets = pack([Atom(group) for group in groups.values()], lambda some: len(some) <= size).sets
         if len(sets) * counters > stream.MOST_EVENTS:  # no room for the padding that keeps groups whole
-            sets = [tuple(members[start : start + size]) for start in range(0, len(members), size)]
+            sets = list(itertools.batched(members, size, strict=False))
         width = counters if len(sets) > 1 else len(sets[0])
         return Schedule(
             [one for some in sets for one in [*some, *[None] * (width - len(some))]], width, cycles

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 lazy from compression import zstd
 
-from pmuscope.errors import FormatError
+from pmuscope.errors import FormatError, PmuscopeError
 from pmuscope.formats.perfdata.constants import RECORD_COMPRESSED2
 from pmuscope.formats.perfdata.records import Records, walk
 
@@ -18,7 +18,12 @@ class Inflater:
 
     def __init__(self, order: str, stored_bytes: int, window_bytes: int) -> None:
         self._order, self._window_bytes = order, window_bytes
-        self._frame = zstd.ZstdDecompressor()
+        try:
+            self._frame = zstd.ZstdDecompressor()
+        except ImportError:
+            raise PmuscopeError(
+                "This perf.data is compressed, and this Python was built without zstd. Use a Python that has it."
+            ) from None
         self._allowed_bytes = _ALWAYS_ALLOWED_BYTES + _LARGEST_RATIO * stored_bytes
         self._held = bytearray()
         self._skip = 0  # of a record that began in an earlier batch and is too long to hold
