@@ -119,9 +119,8 @@ class Lane:
         for station in self.stations:
             station.start()
         self.tick(switch=False)
-        if self.stations[
-            0
-        ].starts_on_exec:  # nothing has been counted yet, so this reading holds from the start
+        if self.stations[0].starts_on_exec:
+            # Nothing has been counted yet, so this reading holds from the start.
             self._times = [min(time_ns, self._layout.start_ns) for time_ns in self._times]
 
     def tick(self, switch: bool = True) -> None:
@@ -353,7 +352,9 @@ class RotatingLane(Lane):
         starts[firsts] = self._last_end[sets[firsts]]
         self._last_end[sets[firsts]] = ends[lasts - 1]
         running = deltas[..., RUNNING]
-        enabled = np.maximum(ends[..., 0] - starts[..., 0], running)
+        # Where exposure is wall time, take it after the read, which waits while the kernel moves a unit.
+        clock = int(self.stations[0].has_clock and not self.stations[0].clocks)
+        enabled = np.maximum(ends[..., clock] - starts[..., clock], running)
         station = np.broadcast_to(np.arange(len(self.stations)), running.shape)
         zero = np.zeros_like(running)
         gap = opened - starts[..., 1]

@@ -176,10 +176,10 @@ class RingDecoder:
         # Linux 6.1 stops both times while it reschedules. A group that took turns was off for nearly all of that.
         took_turns = deltas[_ENABLED] > deltas[_RUNNING]
         scheduled = np.where(took_turns, np.minimum(np.maximum(deltas[_RUNNING], 0), enabled), enabled)
-        # The witness is a clock that stops when the group is throttled, which running time does not show. It is
-        # trusted only where that may have happened: a reading can be delayed by more than a short throttle.
+        # The witness is a clock that stops when the group is throttled or moved, which running time may not show.
+        # It is trusted only where that may have happened: a reading can be delayed by more than a short throttle.
         witnessed = deltas[_WITNESS]
-        stopped = throttled | lost | (is_reading & (scheduled > 4 * stream_set.period_ns))
+        stopped = throttled | lost | (scheduled > 4 * stream_set.period_ns)
         running = scheduled
         if stopped.any():
             stopped &= scheduled - witnessed > np.where(throttled, 20 * US, 5 * MS + scheduled // 500)
