@@ -168,7 +168,7 @@ class Timeline:
         overlaps = np.count_nonzero((start[1:] < end[:-1]) & (channel[1:] == channel[:-1]))
         is_fine = int(end[-1] - start[firsts[-1]]) * 16 > self.width_ns * (len(block) - firsts[-1])
         if is_fine and not overlaps and values.size >= _FEWEST_VALUES_CUT * len(firsts):
-            for own in map(slice, firsts, [*firsts[1:], len(block)], strict=False):
+            for own in map(slice, firsts, [*firsts[1:], len(block)], strict=True):
                 self._cut(events, groups[own.start], start[own], end[own], times[:, own], values[:, own])
         else:
             self._queue((events, False), groups, start, end, times, values)

@@ -1,5 +1,6 @@
 """From the ring's records to slices, with no Python per record."""
 
+import itertools
 import operator
 import struct
 from collections import Counter
@@ -106,7 +107,7 @@ class RingDecoder:
 
     def decode(self) -> list[Slices]:
         drained, self._drained = self._drained, [[] for _ in self._drained]
-        words = np.frombuffer(b"".join(*ring for ring in drained), np.int64)
+        words = np.frombuffer(b"".join([*ring for ring in drained]), np.int64)
         if not len(words):
             return []
         starts = record_starts(words)
@@ -137,10 +138,9 @@ class RingDecoder:
         heads[_LOSSES:] = trouble.take(samples, axis=1)
         edges = np.searchsorted(stream, [one.first_stream for one in self._sets]).tolist()
         blocks = []
-        for one, rows in zip(
-            self._sets, map(slice, edges, [*edges[1:], len(stream)], strict=False), strict=True
-        ):
-            if rows.start < rows.stop:
+        for one, (first, last) in zip(self._sets, itertools.pairwise([*edges, len(stream)]), strict=True):
+            if first < last:
+                rows = slice(first, last)
                 runs = _Runs(stream[rows] - one.first_stream)
                 blocks += self._slices(one, runs, heads[:, rows], _values(one, runs, words, starts[rows]))
         return blocks

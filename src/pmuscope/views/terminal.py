@@ -151,7 +151,7 @@ def format_buckets(buckets: Buckets, *, header: bool) -> str:
         for row, group in buckets.series
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    heading, *labels = ("  ".join(map(str.ljust, line, widths, strict=False)) for line in cells)
+    heading, *labels = ("  ".join(map(str.ljust, line, widths, strict=True)) for line in cells)
     lines = [f"{'time (s)':>12}  {heading}  {'value':>18}"] if header else []
     rows, groups = zip(*buckets.series, strict=True) if buckets.series else ((), ())
     columns: Iterator[list[Any]] = (
