@@ -15,7 +15,7 @@ def test_a_rotated_count_is_an_estimate_whose_interval_holds_the_truth(known):
     )
     row = report["totals"][0]
     assert row["quality"] == "estimate"
-    assert 0.1 < row["coverage"] < 0.9
+    assert 0.04 < row["coverage"] < 0.9  # the schedule's least share, of seven sets
     assert row["low"] < 6_000_000 < row["high"] < 3 * row["low"]
     assert report["health"]["revisit_ns"] > 3 * report["health"]["slice_ns"]
     assert (report["totals"][1]["value"], report["totals"][1]["high"]) == (0, None)

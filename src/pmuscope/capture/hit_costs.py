@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
+import os
 import time
+import timeit
 
 from pmuscope.capture.groups import DUMMY, Group
 from pmuscope.capture.target import OWN_THREAD
@@ -10,9 +13,16 @@ from pmuscope.events.model import Event
 from pmuscope.linux import abi
 from pmuscope.plan.model import Place
 
-_SOFTWARE_HIT_NS = 200  # an upper bound
+_LEAST_HIT_NS, _MOST_HIT_NS = 200, 1000
 _WRITES = 20
 _ROUNDS = 21
+
+
+@functools.cache
+def _software_hit_ns() -> int:
+    """An upper bound: two thirds of an empty system call. A hit takes about half that, and machines' speed drifts."""
+    call_ns = min(timeit.repeat(os.getpgrp, timer=time.perf_counter_ns, number=20, repeat=5)) / 20
+    return min(max(int(call_ns * 2 / 3), _LEAST_HIT_NS), _MOST_HIT_NS)
 
 
 def measure_trap_ns() -> int:
@@ -40,5 +50,5 @@ def unallowed_hit_ns(event: Event, trap_ns: int) -> int:
     # These count time, not hits.
     if not event.encodings or event.unit == "ns" or ":sched_stat_" in event.name:
         return 0
-    costs_ns = {abi.TYPE_SOFTWARE: _SOFTWARE_HIT_NS, abi.TYPE_TRACEPOINT: _SOFTWARE_HIT_NS}
+    costs_ns = dict.fromkeys((abi.TYPE_SOFTWARE, abi.TYPE_TRACEPOINT), _software_hit_ns())
     return (costs_ns | {abi.TYPE_BREAKPOINT: trap_ns * 3 // 4}).get(event.encodings[0].type, 0)
