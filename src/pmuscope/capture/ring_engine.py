@@ -1,7 +1,5 @@
 """The ring engine: a kernel timer on each CPU writes whole groups into that CPU's ring."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Sequence
